@@ -1,0 +1,3 @@
+from rlkernels.cli import main
+
+raise SystemExit(main())
