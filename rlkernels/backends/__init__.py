@@ -1,0 +1,60 @@
+"""Chooses a backend. Each is imported on first use."""
+
+import functools
+import importlib
+import os
+import warnings
+from typing import cast
+
+import torch
+from torch import Tensor
+
+from rlkernels.backends.interface import Backend
+from rlkernels.objectives import check_choice
+
+NAMES = ("cpu", "triton", "reference")
+_FASTEST = {"cpu": "cpu", "cuda": "triton"}
+
+
+def select(name: str | None, values: Tensor) -> Backend:
+    """The backend for `values`. One that is named, here or in RLKERNELS_BACKEND, runs or raises."""
+    source = "backend"
+    if name is None:
+        name, source = os.environ.get("RLKERNELS_BACKEND") or None, "RLKERNELS_BACKEND"
+    if name is None:
+        return load("reference") if values.dtype is torch.float64 else _default(values.device)
+
+    check_choice(source, name, NAMES)
+    backend = load(name)
+    if name == "reference":
+        return backend
+    if values.dtype is torch.float64:
+        raise ValueError(f"{source}={name!r} does not compute in float64; cast to float32 or use 'reference'")
+    if name == "cpu" and not values.is_cpu:
+        raise ValueError(f"{source}='cpu' needs CPU tensors; got {values.device}")
+    if name == "triton" and not values.is_cuda and not (values.is_cpu and triton_is_interpreted()):
+        raise ValueError(f"{source}='triton' needs CUDA or ROCm tensors, or TRITON_INTERPRET=1; got {values.device}")
+    return backend
+
+
+@functools.cache
+def load(name: str) -> Backend:
+    try:
+        return cast(Backend, importlib.import_module(f"{__name__}.{name}"))
+    except ImportError as error:
+        raise ImportError(f"the {name!r} backend of rlkernels cannot be loaded: {error}") from error
+
+
+def triton_is_interpreted() -> bool:
+    from rlkernels.backends.triton.launch import INTERPRETED
+
+    return INTERPRETED
+
+
+@functools.cache
+def _default(device: torch.device) -> Backend:
+    try:
+        return load(_FASTEST.get(device.type, "reference"))
+    except ImportError as error:
+        warnings.warn(f"{error}. The slower reference runs in its place.", RuntimeWarning, stacklevel=2)
+        return load("reference")

@@ -1,0 +1,18 @@
+"""Pure torch: the definition that the kernels are held to."""
+
+from rlkernels.backends.reference.drift import dppo_mask, drift_scan, order_statistics
+from rlkernels.backends.reference.loss import policy_loss, scale_gradient
+from rlkernels.backends.reference.topk import topk_divergence
+from rlkernels.backends.reference.vocab import logits_gradient, merge_partials, scan_logits
+
+__all__ = [
+    "dppo_mask",
+    "drift_scan",
+    "logits_gradient",
+    "merge_partials",
+    "order_statistics",
+    "policy_loss",
+    "scale_gradient",
+    "scan_logits",
+    "topk_divergence",
+]

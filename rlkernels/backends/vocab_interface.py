@@ -1,0 +1,61 @@
+"""What a backend receives and returns for the vocabulary ops."""
+
+from typing import NamedTuple, Protocol
+
+from torch import Tensor
+
+IGNORED_ID = -100
+REST_FLOOR = 1e-12  # of the bucket that holds the tokens outside the top K
+
+
+class Transform(NamedTuple):
+    """Scale, softcap and temperature as two numbers: a softmax of gain·y, where y = tanh(squash·x), or x itself."""
+
+    gain: float
+    squash: float | None
+
+
+class Tile(NamedTuple):
+    """Some columns of N rows of logits: all of them, one tile of a head, or one shard of a vocabulary."""
+
+    logits: Tensor  # [B, T, columns] with B·T = N and a last stride of 1
+    ids: Tensor  # [N, 1 + K] contiguous int64: the token, then the extra ids. IGNORED_ID as the token masks the row
+    offset: int  # the id of the first column
+
+
+class RowScores(NamedTuple):
+    """Masked rows and ignored ids score 0. A row with an id outside the vocabulary is NaN throughout."""
+
+    logprobs: Tensor  # [N]
+    entropy: Tensor  # [N], or empty
+    extra_logprobs: Tensor  # [N, K]
+    totals: Tensor  # [N, 3]: the partial of the whole vocabulary
+
+
+class VocabBackend(Protocol):
+    """The vocabulary ops.
+
+    A partial is three float64 numbers for a row of a tile: its peak max(y), its mass Σ exp(z) and its moment
+    Σ z·exp(z), where z = gain·(y − peak). Partials of disjoint tiles merge into that of their union.
+    """
+
+    def scan_logits(self, tile: Tile, transform: Transform, with_moment: bool, partial: Tensor, picked: Tensor) -> None:
+        """Writes `partial` `[N, 3]`, and y into `picked` `[N, 1 + K]` at the ids in this tile. Skips masked rows."""
+
+    def merge_partials(
+        self, partials: Tensor, picked: Tensor, ids: Tensor, vocab_size: int, gain: float, out: RowScores
+    ) -> None:
+        """Merges `partials` `[tiles, N, 3]`, which cover the vocabulary, in their order."""
+
+    def logits_gradient(
+        self, tile: Tile, transform: Transform, totals: Tensor, picked: Tensor, upstream: Tensor, out: Tensor
+    ) -> None:
+        """Writes the tile's gradient to `out`, which has any float dtype and may be `tile.logits`.
+
+        `upstream` is contiguous: the gradient of the entropy, then those of the first one or more ids. A row that is
+        masked, or has only zeros there, gets zeros and is not read. At those ids y comes from `picked`, so that
+        1 − p does not magnify the last bits in which a recomputed logit differs.
+        """
+
+    def topk_divergence(self, logprobs: Tensor, old_logprobs: Tensor, metric: str) -> Tensor:
+        """`[N, K]` of any strides to `[N]`, with the same bits on every backend."""
