@@ -1,0 +1,132 @@
+// Checks the per-token inputs against each other and cuts them into blocks, none of which crosses a sequence.
+#pragma once
+
+#include <array>
+#include <optional>
+#include <vector>
+
+#include "host/runtime.h"
+#include "host/tensor.h"
+
+namespace rlk {
+
+// The fields of `Tokens` in backends/interface.py.
+enum Input { kLogprobs, kOldLogprobs, kAdvantages, kMask, kWeights, kDivergence, kRefLogprobs, kCuSeqlens, kInputs };
+using TokenTensors = std::array<std::optional<Tensor>, kInputs>;
+
+// The same order as `fold` in tokens/sums.h, then block by block.
+inline double ordered_sum(std::vector<double> values) {
+  double total = 0.0;
+  for (size_t start = 0; start < values.size(); start += kBlock) {
+    double* block = values.data() + start;
+    int64_t length = std::min<int64_t>(kBlock, values.size() - start);
+    for (int half = kBlock / 2; half > 0; length = std::min<int64_t>(length, half), half /= 2) {
+      for (int i = 0; i + half < length; ++i) block[i] += block[i + half];
+    }
+    total += block[0];
+  }
+  return total;
+}
+
+class Batch {
+ public:
+  struct Span {
+    int64_t sequence;
+    int64_t position;  // along the second dimension of the inputs
+    int64_t offset;    // into contiguous outputs
+    int length;
+  };
+
+  explicit Batch(const TokenTensors& inputs) : inputs_(inputs), packed_(inputs[kCuSeqlens].has_value()) {
+    require(inputs[kLogprobs] && inputs[kOldLogprobs] && inputs[kAdvantages], "log-probs and advantages", "be given");
+    require(inputs[kLogprobs]->ndim == 2, "logprobs", "have two dimensions");
+    const int64_t rows = inputs[kLogprobs]->shape[0], columns = inputs[kLogprobs]->shape[1];
+    n_tokens_ = rows * columns;
+    if (packed_) {
+      require(rows == 1, "packed logprobs", "have one row");
+      cut_packed(*inputs[kCuSeqlens]);
+    } else {
+      spans_.reserve(rows * ((columns + kBlock - 1) / kBlock));
+      for (int64_t row = 0; row < rows; ++row) cut(0, columns, row * columns);
+    }
+    for (int input = 0; input < kCuSeqlens; ++input) {
+      if (!inputs_[input]) continue;
+      Tensor& tensor = *inputs_[input];
+      const bool per_token = tensor.ndim == 2 && tensor.shape[0] == rows && tensor.shape[1] == columns;
+      const bool per_sequence = tensor.ndim == 2 && tensor.shape[0] == n_sequences() && tensor.shape[1] == 1;
+      require(per_token || per_sequence, "every input", "have one value a token or one a sequence");
+      if (per_token && packed_) tensor.strides[0] = 0;
+      if (!per_token) tensor.strides[1] = 0;
+    }
+  }
+
+  int64_t n_tokens() const { return n_tokens_; }
+  int64_t n_sequences() const { return first_block_.size() - 1; }
+  int64_t n_blocks() const { return spans_.size(); }
+
+  // Calls body(index, span, block) for every block, on torch's threads.
+  template <class Body>
+  void for_each_block(int threads, Body body) const {
+    constexpr int64_t kGrainTokens = 8 * kBlock;
+    const int64_t grain = std::max<int64_t>(1, kGrainTokens * n_blocks() / std::max<int64_t>(1, n_tokens_));
+    parallel_for(n_blocks(), grain, threads, [&](int64_t index) {
+      const Span& span = spans_[index];
+      const auto at = [&](Input input) { return column(input, span); };
+      body(index, span,
+           Block{at(kLogprobs), at(kOldLogprobs), at(kAdvantages), at(kMask), at(kWeights), at(kDivergence),
+                 at(kRefLogprobs), span.length});
+    });
+  }
+
+  // Adds one field of the blocks' results within each sequence, from left to right.
+  template <size_t kFields>
+  std::vector<double> sequence_sums(const std::vector<std::array<double, kFields>>& results, int field) const {
+    std::vector<double> sums(n_sequences());
+    for (int64_t sequence = 0; sequence < n_sequences(); ++sequence) {
+      for (int64_t block = first_block_[sequence]; block < first_block_[sequence + 1]; ++block) {
+        sums[sequence] += results[block][field];
+      }
+    }
+    return sums;
+  }
+
+ private:
+  void cut(int64_t start, int64_t end, int64_t row_offset) {
+    for (int64_t position = start; position < end; position += kBlock) {
+      const int length = std::min<int64_t>(kBlock, end - position);
+      spans_.push_back({n_sequences(), position, row_offset + position, length});
+    }
+    first_block_.push_back(spans_.size());
+  }
+
+  void cut_packed(const Tensor& cu_seqlens) {
+    const bool wide = cu_seqlens.dtype == DType::Int64;
+    const int64_t count = cu_seqlens.numel();
+    const char* data = cu_seqlens.elements<char>("cu_seqlens", wide ? DType::Int64 : DType::Int32, count);
+    const std::string expectation =
+        "start at 0, never decrease and end at the number of tokens (" + std::to_string(n_tokens_) + ")";
+    int64_t start = 0;
+    for (int64_t i = 0; i < count; ++i) {
+      const int64_t end = wide ? reinterpret_cast<const int64_t*>(data)[i] : reinterpret_cast<const int32_t*>(data)[i];
+      require(start <= end && end <= (i == 0 ? 0 : n_tokens_), "cu_seqlens", expectation.c_str());
+      if (i > 0) cut(start, end, 0);
+      start = end;
+    }
+    require(count > 0 && start == n_tokens_, "cu_seqlens", expectation.c_str());
+  }
+
+  Column column(Input input, const Span& span) const {
+    if (!inputs_[input]) return {};
+    const Tensor& tensor = *inputs_[input];
+    const int64_t offset = span.sequence * tensor.strides[0] + span.position * tensor.strides[1];
+    return {tensor.data + offset * size_of(tensor.dtype), tensor.strides[1], tensor.dtype};
+  }
+
+  TokenTensors inputs_;
+  bool packed_;
+  int64_t n_tokens_;
+  std::vector<Span> spans_;
+  std::vector<int64_t> first_block_{0};
+};
+
+}  // namespace rlk

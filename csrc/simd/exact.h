@@ -1,0 +1,77 @@
+// exp and log that equal the float64 function rounded to float32, on every input (tests/test_exact_math.py).
+// exp does so with and without fused multiply-adds, so it is the one place on the exact path that may use them.
+#pragma once
+
+#include "simd/vector.h"
+
+namespace rlk::RLK_ISA {
+
+// The high part has 32 significant bits, so its product with an exponent is exact.
+constexpr double kLn2High = 0x1.62e42feep-1;
+constexpr double kLn2Low = 0x1.a39ef35793c76p-33;
+
+// Beyond this the exponential is 0 or infinity in float32.
+constexpr float kExpLimit = 112.0f;
+
+// exp of kCount values within ±kExpLimit, or NaN. `out` may be `x`.
+// Each step is taken for all of them together: a core does not look far enough ahead to overlap such long chains of
+// dependent instructions by itself, and one register at a time takes three times as long.
+template <int kCount>
+RLK_INLINE void exact_exp(const float* x, float* out) {
+  constexpr int kChains = kCount / kDoubleLanes;
+  // Adding this rounds to an integer and leaves it in the low bits, with the exponent's bias added.
+  constexpr double kShifter = 0x1.8p52 + 1023;
+  constexpr double kLog2E = 0x1.71547652b82fep0;
+  static constexpr double kTaylor[] = {1.0 / 479001600, 1.0 / 39916800, 1.0 / 3628800, 1.0 / 362880, 1.0 / 40320,
+                                       1.0 / 5040,      1.0 / 720,      1.0 / 120,     1.0 / 24,     1.0 / 6,
+                                       1.0 / 2,         1.0,            1.0};
+  const auto all = [](double value) { return value - Doubles{}; };
+
+  // x = k·ln 2 + r
+  Doubles r[kChains], scale[kChains], series[kChains];
+  for (int i = 0; i < kChains; ++i) {
+    const Doubles wide = load_widened(x + i * kDoubleLanes);
+    const Doubles shifted = multiply_add_doubles(wide, all(kLog2E), all(kShifter)), k = shifted - kShifter;
+    r[i] = multiply_add_doubles(k, all(-kLn2Low), multiply_add_doubles(k, all(-kLn2High), wide));
+    scale[i] = bit_cast<Doubles>(bit_cast<Longs>(shifted) << 52);
+    series[i] = all(kTaylor[0]);
+  }
+#pragma GCC unroll 12
+  for (int power = 1; power <= 12; ++power) {
+    for (int i = 0; i < kChains; ++i) series[i] = multiply_add_doubles(series[i], r[i], all(kTaylor[power]));
+  }
+  for (int i = 0; i < kChains; ++i) store_rounded(out + i * kDoubleLanes, series[i] * scale[i]);
+}
+
+RLK_INLINE Floats exact_exp(Floats x) {
+  float lanes[kLanes];
+  store(lanes, clamp(x, kExpLimit));
+  exact_exp<kLanes>(lanes, lanes);
+  return load<Floats>(lanes);
+}
+
+// For a positive, finite x.
+RLK_INLINE Doubles log_of_doubles(Doubles x) {
+  // x = 2ᵏ·(1 + f) with 1 + f in [√½, √2).
+  constexpr uint64_t kOne = 0x3ff0000000000000, kRootHalf = 0x3fe6a09e667f3bcd, kMantissa = 0x000fffffffffffff;
+  const Longs bits = bit_cast<Longs>(x) + (kOne - kRootHalf);
+  const Doubles k = bit_cast<Doubles>(bits >> 52 | bit_cast<uint64_t>(0x1p52)) - (0x1p52 + 1023);
+  const Doubles f = bit_cast<Doubles>((bits & kMantissa) + kRootHalf) - 1.0;
+  // ln(1 + f) = 2·atanh(s) = 2s + s·tail, and 2s = f − s·f keeps the rounding of s out of the leading term.
+  const Doubles s = f / (2.0 + f);
+  const Doubles z = s * s, z2 = z * z, z4 = z2 * z2;
+  const Doubles low = (2.0 / 3 + z * (2.0 / 5)) + z2 * (2.0 / 7 + z * (2.0 / 9));
+  const Doubles middle = (2.0 / 11 + z * (2.0 / 13)) + z2 * (2.0 / 15 + z * (2.0 / 17));
+  const Doubles tail = z * (low + z4 * (middle + z4 * (2.0 / 19 + z * (2.0 / 21))));
+  return (k * kLn2High + f) - (s * (f - tail) - k * kLn2Low);
+}
+
+RLK_INLINE Floats exact_log(Floats x) {
+  float lanes[kLanes];
+  store(lanes, x);
+  for (int i = 0; i < kLanes; i += kDoubleLanes) store_rounded(lanes + i, log_of_doubles(load_widened(lanes + i)));
+  const Floats special = x == 0.0f ? splat(-kInfinity) : x < 0.0f ? splat(kNaN) : x;
+  return ((x > 0.0f) & (x < kInfinity)) ? load<Floats>(lanes) : special;
+}
+
+}  // namespace rlk::RLK_ISA

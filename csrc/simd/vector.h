@@ -1,0 +1,125 @@
+// Registers of the instruction set's own width, as GCC and Clang vector types.
+// A comparison gives a Mask, and `mask ? a : b` selects by lane.
+#pragma once
+
+#include <cstdint>
+#include <cstring>
+
+#if defined(__SSE2__)
+// GCC 12 mistakes the placeholder operands inside its own AVX-512 intrinsics for faults.
+#pragma GCC diagnostic push
+#if !defined(__clang__)
+#pragma GCC diagnostic ignored "-Wmaybe-uninitialized"
+#pragma GCC diagnostic ignored "-Wuninitialized"
+#endif
+#include <immintrin.h>
+#pragma GCC diagnostic pop
+#endif
+
+// RLK_X86(name) is the intrinsic of that name for this unit's registers.
+#if RLK_LANES == 16 && defined(__AVX512F__)
+#define RLK_X86(name) _mm512_##name
+#elif RLK_LANES == 8 && defined(__AVX2__)
+#define RLK_X86(name) _mm256_##name
+#elif RLK_LANES == 4 && defined(__SSE2__)
+#define RLK_X86(name) _mm_##name
+#endif
+
+#define RLK_INLINE inline __attribute__((always_inline))
+
+namespace rlk::RLK_ISA {
+
+constexpr int kLanes = RLK_LANES;
+constexpr float kInfinity = __builtin_inff();
+constexpr float kNaN = __builtin_nanf("");
+
+typedef float Floats __attribute__((vector_size(4 * kLanes)));
+typedef int32_t Ints __attribute__((vector_size(4 * kLanes)));
+typedef uint32_t Words __attribute__((vector_size(4 * kLanes)));
+typedef double Doubles __attribute__((vector_size(4 * kLanes)));
+typedef uint64_t Longs __attribute__((vector_size(4 * kLanes)));
+using Mask = Ints;
+
+template <class Vector>
+RLK_INLINE Vector load(const void* source) {
+  Vector vector;
+  std::memcpy(&vector, source, sizeof vector);
+  return vector;
+}
+
+template <class Vector>
+RLK_INLINE void store(void* target, Vector vector) {
+  std::memcpy(target, &vector, sizeof vector);
+}
+
+template <class To, class From>
+RLK_INLINE To bit_cast(From from) {
+  static_assert(sizeof(To) == sizeof(From));
+  return load<To>(&from);
+}
+
+// Subtracting zero keeps the sign of −0; adding it would not.
+RLK_INLINE Floats splat(float value) { return value - Floats{}; }
+
+RLK_INLINE Floats abs(Floats x) { return bit_cast<Floats>(bit_cast<Ints>(x) & 0x7fffffff); }
+RLK_INLINE Floats keep(Mask mask, Floats x) { return bit_cast<Floats>(mask & bit_cast<Ints>(x)); }
+RLK_INLINE Mask is_finite(Floats x) { return abs(x) < kInfinity; }
+
+// These three pass on a NaN in x.
+#if defined(RLK_X86)
+RLK_INLINE Floats at_most(Floats x, Floats limit) { return RLK_X86(min_ps)(limit, x); }
+RLK_INLINE Floats at_least(Floats x, Floats limit) { return RLK_X86(max_ps)(limit, x); }
+#else
+RLK_INLINE Floats at_most(Floats x, Floats limit) { return limit < x ? limit : x; }
+RLK_INLINE Floats at_least(Floats x, Floats limit) { return limit > x ? limit : x; }
+#endif
+RLK_INLINE Floats clamp(Floats x, float limit) { return at_least(at_most(x, splat(limit)), splat(-limit)); }
+
+RLK_INLINE bool any(Mask mask) {
+#if defined(RLK_X86) && RLK_LANES == 16
+  return _mm512_test_epi32_mask(__m512i(mask), __m512i(mask)) != 0;
+#elif defined(RLK_X86)
+  return RLK_X86(movemask_ps)(bit_cast<Floats>(mask)) != 0;
+#else
+  int32_t bits = 0;
+  for (int lane = 0; lane < kLanes; ++lane) bits |= mask[lane];
+  return bits != 0;
+#endif
+}
+
+RLK_INLINE int32_t sum_lanes(Ints x) {
+  int32_t total = 0;
+  for (int lane = 0; lane < kLanes; ++lane) total += x[lane];
+  return total;
+}
+
+RLK_INLINE float max_lanes(Floats x) {
+  float largest = x[0];
+  for (int lane = 1; lane < kLanes; ++lane) largest = x[lane] > largest ? x[lane] : largest;
+  return largest;
+}
+
+// a·b + c, rounded once where the instruction set can.
+RLK_INLINE Doubles multiply_add_doubles(Doubles a, Doubles b, Doubles c) {
+#if defined(RLK_X86) && defined(__FMA__)
+  return RLK_X86(fmadd_pd)(a, b, c);
+#else
+  return a * b + c;
+#endif
+}
+
+// Half a register of float32 in memory is a whole register of float64.
+constexpr int kDoubleLanes = kLanes / 2;
+typedef float HalfFloats __attribute__((vector_size(2 * kLanes)));
+
+RLK_INLINE Doubles load_widened(const float* source) {
+#if defined(RLK_X86) && RLK_LANES > 4
+  return RLK_X86(cvtps_pd)(load<HalfFloats>(source));  // GCC 12 would convert in two pieces
+#else
+  return __builtin_convertvector(load<HalfFloats>(source), Doubles);
+#endif
+}
+
+RLK_INLINE void store_rounded(float* target, Doubles x) { store(target, __builtin_convertvector(x, HalfFloats)); }
+
+}  // namespace rlk::RLK_ISA

@@ -1,0 +1,20 @@
+#pragma once
+
+#include "tokens/objectives.h"
+
+namespace rlk::RLK_ISA {
+
+template <class Region>
+void mask_block(const Block& block, Parameters parameters, bool* keep_out) {
+  TokenBlock tokens(block);
+  Region::prepare(tokens, parameters);
+  Buffer<int32_t> kept;
+  for (int i = 0; i < tokens.end; i += kLanes) {
+    const Mask blocked = tokens.usable(i) & Region::term(tokens.token(i), parameters).clipped;
+    store(kept.data + i, tokens.live(i) & ~blocked);
+  }
+  for (int i = 0; i < tokens.length; ++i) keep_out[i] = kept.data[i] != 0;
+  std::memset(keep_out + tokens.length, 0, block.length - tokens.length);
+}
+
+}  // namespace rlk::RLK_ISA

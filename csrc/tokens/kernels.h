@@ -1,0 +1,88 @@
+// The per-token kernels as host code sees them. Each works on one block of one sequence.
+#pragma once
+
+#include <cstdint>
+
+#include "dtype.h"
+
+namespace rlk {
+
+// These mirror backends/interface.py.
+constexpr int kBlock = 1024;
+constexpr float kLogRatioLimit = 20.0f;
+constexpr float kLinearKlLimit = 1e4f;
+constexpr float kBinaryKlEpsilon = 1e-8f;
+
+// One input, from the block's first token on. An absent input has no data.
+struct Column {
+  const void* data;
+  int64_t stride;
+  DType dtype;
+};
+
+struct Block {
+  Column logprobs, old_logprobs, advantages, mask, weights, divergence, ref_logprobs;
+  int length;
+};
+
+struct Parameters {
+  float values[4];
+};
+
+enum class KlEstimator { None, K1, K2, K3, K3Ratio };
+
+struct LossSettings {
+  Parameters objective;
+  KlEstimator kl_estimator;
+  float kl_coef;
+  bool sequence_ratio;
+  bool mean_within_sequence;
+};
+
+// What sequence-level settings need to know before the main pass.
+struct Sequence {
+  float n_tokens;
+  float mean_log_ratio;
+};
+
+// These follow LOSS_FIELDS and DRIFT_FIELDS of results.py.
+namespace summary {
+enum Field { kTokens, kLogRatioSum, kSize };
+}
+namespace loss {
+enum Field {
+  kTokens, kNonfinite, kClippedPositive, kClippedNegative, kClippedZero, kCapped,
+  kLogRatioSum, kApproxKlSum, kKlPenaltySum,
+  kTermSum,  // the totals hold the number of sequences in this place
+  kSize
+};
+}
+namespace drift {
+enum Field {
+  kTokens, kNonfinite, kPositive, kNegative, kRemovedPositive, kRemovedNegative,
+  kPpoClipped, kOverCap, kOverCapWithAdvantage, kOverDelta,
+  kMagnitudeSum, kApproxKlSum,
+  kMaxRise, kMaxFall, kMaxRisePositive, kMaxFallNegative,
+  kSize
+};
+}
+
+struct ObjectiveKernels {
+  const char* name;
+  // `terms` and `gradient` may be null.
+  void (*loss)(const Block&, const LossSettings&, Sequence, float* terms, float* gradient, double* fields);
+  // Trust regions only; null for other objectives.
+  void (*mask)(const Block&, Parameters, bool* keep);
+  void (*drift)(const Block&, Parameters dppo, Parameters ppo, float* magnitudes, double* fields);
+};
+
+struct TokenKernels {
+  const ObjectiveKernels* objectives;
+  int n_objectives;
+  void (*summarize)(const Block&, bool with_log_ratio, double* fields);
+  void (*scale_gradient)(const float* gradient, Column scale, int length, void* out, DType out_dtype);
+  void (*exp)(Column, int length, float* out);
+  void (*log)(Column, int length, float* out);
+};
+
+}  // namespace rlk

@@ -1,0 +1,160 @@
+// The loss driver: masking, weights, the KL term, sums and statistics.
+#pragma once
+
+#include "tokens/objectives.h"
+#include "tokens/sums.h"
+
+namespace rlk::RLK_ISA {
+
+inline void summarize_block(const Block& block, bool with_log_ratio, double* fields) {
+  if (with_log_ratio) {
+    const StagedBlock staged(block);
+    Buffer<float> log_ratios;
+    for (int i = 0; i < staged.end; i += kLanes) {
+      store(log_ratios.data + i, keep(staged.usable(i), staged.raw_log_ratio(i)));
+    }
+    fields[summary::kTokens] = staged.n_live;
+    fields[summary::kLogRatioSum] = fold(log_ratios, staged.end);
+  } else {
+    Buffer<int32_t> live;
+    Counter n_live;
+    const int end = stage_mask(block.mask, block.length, live);
+    for (int i = 0; i < end; i += kLanes) n_live.add(load<Mask>(live.data + i));
+    fields[summary::kTokens] = n_live.total();
+    fields[summary::kLogRatioSum] = 0.0;
+  }
+}
+
+template <class Objective>
+class LossBlock {
+ public:
+  LossBlock(const Block& block, const LossSettings& settings, Sequence sequence, double* fields)
+      : tokens_(block), settings_(settings), sequence_(sequence), fields_(fields) {
+    Objective::prepare(tokens_, settings.objective);
+  }
+
+  void run(int length, float* terms_out, float* gradient_out) {
+    // The last register of a ragged block would run past the output.
+    float* gradient = gradient_out && tokens_.end <= length ? gradient_out : gradient_.data;
+    evaluate(gradient);
+    if (tokens_.n_usable < tokens_.n_live) {
+      const auto poison = [&](int i, Floats x) { return tokens_.live(i) & ~tokens_.usable(i) ? splat(kNaN) : x; };
+      update(terms_.data, poison);
+      update(gradient, poison);
+    }
+    write_out(terms_.data, tokens_.length, length, 0.0f, terms_out);
+    write_out(gradient, tokens_.length, length, 0.0f, gradient_out);
+    fields_[loss::kTermSum] = fold(terms_, tokens_.end);
+
+    // The statistics leave out terms that are not finite. Those are rare, so they are looked for afterwards.
+    if (!__builtin_isfinite(fields_[loss::kTermSum])) {
+      tokens_.drop_nonfinite(terms_.data);
+      evaluate(gradient_.data);
+    }
+    fields_[loss::kTokens] = tokens_.n_live;
+    fields_[loss::kNonfinite] = tokens_.n_live - tokens_.n_usable;
+    fields_[loss::kLogRatioSum] = fold(tokens_.log_ratios, tokens_.end);
+    fields_[loss::kApproxKlSum] = fold(approx_kls_, tokens_.end);
+    fields_[loss::kKlPenaltySum] = settings_.kl_estimator == KlEstimator::None ? 0.0 : fold(kls_, tokens_.end);
+  }
+
+ private:
+  void evaluate(float* gradient) {
+    if (settings_.sequence_ratio) {
+      const Floats mean = splat(sequence_.mean_log_ratio), log_ratio = clamp(mean, kLogRatioLimit);
+      apply_objective(gradient, [=, ratio = exact_exp(log_ratio)](Token token) {
+        token.log_ratio = log_ratio;
+        token.unclamped = ~(abs(mean) > kLogRatioLimit);
+        token.ratio = ratio;
+        return token;
+      });
+    } else {
+      apply_objective(gradient, [](const Token& token) { return token; });
+    }
+    if (tokens_.weights) {
+      const auto weigh = [&](int i, Floats x) { return masked(i, load<Floats>(tokens_.weights + i) * x); };
+      update(terms_.data, weigh);
+      update(gradient, weigh);
+    }
+    if (settings_.kl_estimator != KlEstimator::None) add_kl_penalty(gradient);
+    if (settings_.mean_within_sequence) {
+      update(gradient, [&](int i, Floats x) { return masked(i, x / sequence_.n_tokens); });
+    }
+  }
+
+  // `adjust` may change a token before the objective sees it.
+  template <class Adjust>
+  RLK_INLINE void apply_objective(float* gradient, Adjust adjust) {
+    const Parameters parameters = settings_.objective;
+    Counter n_clipped, n_clipped_positive, n_clipped_negative, n_capped;
+    for (int i = 0; i < tokens_.end; i += kLanes) {
+      const Token token = tokens_.token(i);
+      const Term policy = Objective::term(adjust(token), parameters);
+      const Mask clipped = tokens_.usable(i) & policy.clipped;
+      n_clipped.add(clipped);
+      n_clipped_positive.add(clipped & (token.advantage > 0.0f));
+      n_clipped_negative.add(clipped & (token.advantage < 0.0f));
+      n_capped.add(tokens_.usable(i) & policy.capped);
+      const Floats term = masked(i, policy.loss), derivative = masked(i, policy.derivative);
+      store(terms_.data + i, term);
+      store(gradient + i, derivative);
+      store(approx_kls_.data + i, token.approx_kl());
+    }
+    fields_[loss::kClippedPositive] = n_clipped_positive.total();
+    fields_[loss::kClippedNegative] = n_clipped_negative.total();
+    fields_[loss::kClippedZero] = n_clipped.total() - n_clipped_positive.total() - n_clipped_negative.total();
+    fields_[loss::kCapped] = n_capped.total();
+  }
+
+  void add_kl_penalty(float* gradient) {
+    for (int i = 0; i < tokens_.end; i += kLanes) {
+      const Floats ref_logprob = load<Floats>(tokens_.ref_logprobs + i);
+      const Term penalty = kl_term(settings_.kl_estimator, tokens_.token(i), ref_logprob);
+      store(kls_.data + i, masked(i, penalty.loss));
+      store(terms_.data + i, masked(i, load<Floats>(terms_.data + i) + settings_.kl_coef * penalty.loss));
+      store(gradient + i, masked(i, load<Floats>(gradient + i) + settings_.kl_coef * penalty.derivative));
+    }
+  }
+
+  // Adding 0 turns −0 into +0.
+  RLK_INLINE Floats masked(int i, Floats x) const { return keep(tokens_.usable(i), x + 0.0f); }
+
+  template <class Function>
+  RLK_INLINE void update(float* values, Function function) {
+    for (int i = 0; i < tokens_.end; i += kLanes) store(values + i, function(i, load<Floats>(values + i)));
+  }
+
+  TokenBlock tokens_;
+  Buffer<float> terms_, gradient_, approx_kls_, kls_;
+  const LossSettings settings_;
+  const Sequence sequence_;
+  double* const fields_;
+};
+
+template <class Objective>
+void loss_block(const Block& block, const LossSettings& settings, Sequence sequence, float* terms, float* gradient,
+                double* fields) {
+  LossBlock<Objective>(block, settings, sequence, fields).run(block.length, terms, gradient);
+}
+
+inline void scale_gradient_block(const float* gradient, Column scale, int length, void* out, DType out_dtype) {
+  Buffer<float> gradient_buffer, scale_buffer, tail;
+  const float* unscaled = stage({gradient, 1, DType::Float32}, length, gradient_buffer);
+  const float* scales = stage(scale, length, scale_buffer);
+  const int size = out_dtype == DType::Float32 ? 4 : 2;
+  // The last register of a ragged block would run past the output.
+  char* target = static_cast<char*>(length % kLanes ? tail.data : out);
+  for (int i = 0; i < length; i += kLanes) {
+    const Floats x = load<Floats>(unscaled + i), scaled = keep(x != 0.0f, x * load<Floats>(scales + i));
+    if (out_dtype == DType::Float32) {
+      store(target + i * size, scaled);
+    } else if (out_dtype == DType::BFloat16) {
+      store_bfloat16(target + i * size, scaled);
+    } else {
+      store_float16(target + i * size, scaled);
+    }
+  }
+  if (target != out) std::memcpy(out, target, length * size);
+}
+
+}  // namespace rlk::RLK_ISA

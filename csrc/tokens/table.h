@@ -1,0 +1,53 @@
+// Instantiates the drivers for every objective.
+#pragma once
+
+#include "tokens/dppo_mask.h"
+#include "tokens/drift_stats.h"
+#include "tokens/policy_loss.h"
+
+namespace rlk::RLK_ISA {
+
+template <class Objective>
+constexpr ObjectiveKernels objective(const char* name) {
+  return {name, loss_block<Objective>, nullptr, nullptr};
+}
+
+template <class Region>
+constexpr ObjectiveKernels trust_region(const char* name) {
+  return {name, loss_block<Region>, mask_block<Region>, drift_block<Region>};
+}
+
+constexpr ObjectiveKernels kObjectives[] = {
+    objective<Ppo>("ppo"),
+    trust_region<Dppo<BinaryTv>>("dppo_tv"),
+    trust_region<Dppo<BinaryKl>>("dppo_kl"),
+    trust_region<Dppo<GivenDivergence>>("dppo_given"),
+    objective<Cispo>("cispo"),
+    objective<Sapo>("sapo"),
+    objective<Dro>("dro"),
+    objective<ImportanceSampling>("importance_sampling"),
+    objective<Reinforce>("reinforce"),
+};
+
+// These expose exp and log, so that they can be checked on every float32.
+inline void exp_block(Column column, int length, float* out) {
+  Buffer<float> staged, results;
+  const float* x = stage(column, length, staged);
+  for (int i = 0; i < length; i += kLanes) store(results.data + i, clamp(load<Floats>(x + i), kExpLimit));
+  exponentiate(results.data, results.data, whole_registers(length));
+  std::memcpy(out, results.data, length * sizeof(float));
+}
+
+inline void log_block(Column column, int length, float* out) {
+  Buffer<float> staged, results;
+  const float* x = stage(column, length, staged);
+  for (int i = 0; i < length; i += kLanes) store(results.data + i, exact_log(load<Floats>(x + i)));
+  std::memcpy(out, results.data, length * sizeof(float));
+}
+
+constexpr TokenKernels kTokenKernels = {
+    kObjectives, sizeof kObjectives / sizeof kObjectives[0],
+    summarize_block, scale_gradient_block, exp_block, log_block,
+};
+
+}  // namespace rlk::RLK_ISA

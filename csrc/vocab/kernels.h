@@ -1,0 +1,51 @@
+// The vocabulary kernels as host code sees them. VocabBackend in backends/vocab_interface.py defines the terms.
+#pragma once
+
+#include <cstdint>
+
+#include "dtype.h"
+
+namespace rlk {
+
+// These mirror backends/vocab_interface.py.
+constexpr int64_t kIgnoredId = -100;
+constexpr float kRestFloor = 1e-12f;
+
+struct Transform {
+  double gain;
+  double squash;  // 0 without a softcap
+};
+
+struct Partial {
+  double peak, mass, moment;
+};
+
+// Consecutive logits of one row.
+struct LogitRow {
+  const char* data;
+  DType dtype;
+  int64_t length;
+};
+
+// Away from the picked ids, a logit's gradient is exp(gain·d)·(base + slope·d)·dy/dx, where d = y − peak.
+struct GradientTerms {
+  float peak, base, slope;
+};
+
+struct TopkRows {
+  const char* data;
+  DType dtype;
+  int64_t row_stride, stride;  // in elements
+};
+
+struct VocabKernels {
+  Partial (*scan)(LogitRow, Transform, bool with_moment);
+  // `out` may be the row itself.
+  void (*gradient)(LogitRow, Transform, GradientTerms, char* out, DType out_dtype);
+  // One logit's y, with the bits that `scan` sees.
+  float (*read)(const char* logit, DType, Transform);
+  void (*write)(char* out, DType, float value);
+  void (*topk_divergence)(TopkRows logprobs, TopkRows old_logprobs, int64_t n_rows, int64_t k, bool kl, float* out);
+};
+
+}  // namespace rlk

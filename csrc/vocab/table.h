@@ -1,0 +1,11 @@
+#pragma once
+
+#include "vocab/gradient.h"
+#include "vocab/scan.h"
+#include "vocab/topk_divergence.h"
+
+namespace rlk::RLK_ISA {
+
+constexpr VocabKernels kVocabKernels = {scan_row, gradient_row, read_logit, write_logit, topk_divergence_rows};
+
+}  // namespace rlk::RLK_ISA

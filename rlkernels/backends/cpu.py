@@ -1,0 +1,108 @@
+"""The C++ kernels. This module allocates their outputs; csrc/ checks every tensor again and does the work."""
+
+import os
+from collections.abc import Sequence
+
+import torch  # first, so that the C++ module binds to the OpenMP runtime that torch ships
+from torch import Tensor
+from torch.utils.dlpack import to_dlpack
+
+import rlkernels._C as _C
+from rlkernels.backends.interface import LossOutput, LossSpec, Tokens
+from rlkernels.backends.vocab_interface import RowScores, Tile, Transform
+from rlkernels.objectives import Rule
+from rlkernels.results import DRIFT_FIELDS, LOSS_FIELDS
+
+INSTRUCTION_SETS = tuple(_C.instruction_sets())
+_CPU = torch.device("cpu")
+
+
+def instruction_set() -> str:
+    name = os.environ.get("RLKERNELS_CPU_ISA") or INSTRUCTION_SETS[0]
+    if name not in INSTRUCTION_SETS:
+        raise ValueError(
+            f"RLKERNELS_CPU_ISA must be one that this CPU runs: {', '.join(INSTRUCTION_SETS)}; got {name!r}"
+        )
+    return name
+
+
+def _runtime() -> tuple[str, int]:
+    # OpenMP's own thread count would be wrong on any Python thread but the first.
+    return instruction_set(), torch.get_num_threads()
+
+
+def _views(*tensors: Tensor | None) -> list[object]:
+    # DLPack drops the flag of a lazily negated view.
+    return [None if tensor is None else to_dlpack(tensor.resolve_neg()) for tensor in tensors]
+
+
+def _empty(shape: Sequence[int], dtype: torch.dtype) -> Tensor:
+    return torch.empty(shape, dtype=dtype, device=_CPU)
+
+
+def policy_loss(tokens: Tokens, spec: LossSpec, with_gradient: bool) -> LossOutput:
+    shape = tokens.logprobs.shape
+    output = LossOutput(
+        _empty(shape if spec.reduction.per_token else (), torch.float32),
+        _empty(shape, torch.float32) if with_gradient else None,
+        _empty((), torch.float64),
+        _empty((len(LOSS_FIELDS),), torch.float64),
+    )
+    loss, gradient, denominator, totals = _views(*output)
+    normalizer = None if spec.normalizer is None else float(spec.normalizer)
+    settings = (spec.objective, spec.kl_penalty, spec.reduction, normalizer)
+    _C.policy_loss(_views(*tokens), *settings, loss, gradient, denominator, totals, *_runtime())
+    return output
+
+
+def scale_gradient(gradient: Tensor, upstream: Tensor, denominator: Tensor, out: Tensor) -> None:
+    source, scale, divisor, target = _views(gradient, upstream, denominator, out)
+    _C.scale_gradient(source, scale, divisor, target, *_runtime())
+
+
+def dppo_mask(tokens: Tokens, dppo: Rule) -> Tensor:
+    keep = _empty(tokens.logprobs.shape, torch.bool)
+    _C.dppo_mask(_views(*tokens), dppo, to_dlpack(keep), *_runtime())
+    return keep
+
+
+def drift_scan(tokens: Tokens, dppo: Rule, ppo: Rule) -> tuple[Tensor, Tensor]:
+    totals, magnitudes = _empty((len(DRIFT_FIELDS),), torch.float64), _empty((tokens.logprobs.numel(),), torch.float32)
+    _C.drift_scan(_views(*tokens), dppo, ppo, to_dlpack(totals), to_dlpack(magnitudes), *_runtime())
+    return totals, magnitudes
+
+
+def order_statistics(magnitudes: Sequence[Tensor], totals: Tensor, quantiles: Sequence[float]) -> Tensor:
+    out = _empty((2 * len(quantiles),), torch.float64)
+    _C.order_statistics(_views(*magnitudes), to_dlpack(totals), quantiles, to_dlpack(out), torch.get_num_threads())
+    return out
+
+
+def scan_logits(tile: Tile, transform: Transform, with_moment: bool, partial: Tensor, picked: Tensor) -> None:
+    logits, ids, partial_out, picked_out = _views(tile.logits, tile.ids, partial, picked)
+    _C.scan_logits((logits, ids, tile.offset), transform, with_moment, partial_out, picked_out, *_runtime())
+
+
+def merge_partials(partials: Tensor, picked: Tensor, ids: Tensor, vocab_size: int, gain: float, out: RowScores) -> None:
+    _C.merge_partials(_views(partials, picked, ids), vocab_size, gain, _views(*out), torch.get_num_threads())
+
+
+def logits_gradient(
+    tile: Tile, transform: Transform, totals: Tensor, picked: Tensor, upstream: Tensor, out: Tensor
+) -> None:
+    logits, ids, target, *rows = _views(tile.logits, tile.ids, out, totals, picked, upstream)
+    _C.logits_gradient((logits, ids, tile.offset), transform, rows, target, *_runtime())
+
+
+def topk_divergence(logprobs: Tensor, old_logprobs: Tensor, metric: str) -> Tensor:
+    out = _empty(logprobs.shape[:1], torch.float32)
+    new, old, target = _views(logprobs, old_logprobs, out)
+    _C.topk_divergence(new, old, metric == "kl", target, *_runtime())
+    return out
+
+
+def exact_math(function: str, x: Tensor) -> Tensor:
+    """The kernels' own `"exp"` or `"log"` of a flat tensor."""
+    out = _empty(x.shape, torch.float32)
+    {"exp": _C.exact_exp, "log": _C.exact_log}[function](to_dlpack(x[None]), to_dlpack(out), *_runtime())
+    return out
