@@ -1,0 +1,22 @@
+"""Triton kernels for CUDA and ROCm."""
+
+from rlkernels.backends.triton.drift import dppo_mask, drift_scan
+from rlkernels.backends.triton.exact import exact_math
+from rlkernels.backends.triton.loss import policy_loss, scale_gradient
+from rlkernels.backends.triton.selection import order_statistics
+from rlkernels.backends.triton.topk import topk_divergence
+from rlkernels.backends.triton.vocab_backward import logits_gradient
+from rlkernels.backends.triton.vocab_forward import merge_partials, scan_logits
+
+__all__ = [
+    "dppo_mask",
+    "drift_scan",
+    "exact_math",
+    "logits_gradient",
+    "merge_partials",
+    "order_statistics",
+    "policy_loss",
+    "scale_gradient",
+    "scan_logits",
+    "topk_divergence",
+]

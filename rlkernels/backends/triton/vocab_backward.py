@@ -1,0 +1,107 @@
+"""The gradient of a tile of logits."""
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from rlkernels.backends.triton.dtypes import narrow
+from rlkernels.backends.triton.exact import INFINITY
+from rlkernels.backends.triton.fast import LN_2, LOG2_E, exponent
+from rlkernels.backends.triton.launch import launch, run_time_range
+from rlkernels.backends.triton.vocab_rows import (
+    ID_BLOCK,
+    IGNORED,
+    STEP,
+    UNSPECIALIZED,
+    load_y,
+    row_arguments,
+    row_options,
+    row_start,
+)
+from rlkernels.backends.vocab_interface import Tile, Transform
+
+
+@triton.jit(do_not_specialize=[*UNSPECIALIZED, "n_scored"])
+def _gradient_kernel(
+    logits_ptr: tl.tensor,
+    batch_stride: tl.int64,
+    token_stride: tl.int64,
+    out_ptr: tl.tensor,
+    out_batch_stride: tl.int64,
+    out_token_stride: tl.int64,
+    ids_ptr: tl.tensor,
+    totals_ptr: tl.tensor,
+    picked_ptr: tl.tensor,
+    upstream_ptr: tl.tensor,
+    length: tl.int64,
+    width: tl.tensor,
+    n_ids: tl.tensor,
+    n_scored: tl.tensor,
+    offset: tl.int64,
+    gain: tl.float64,
+    squash: tl.tensor,
+) -> None:
+    row = tl.program_id(0).to(tl.int64)
+    logits_ptr = row_start(logits_ptr, row, length, batch_stride, token_stride)
+    out_ptr = row_start(out_ptr, row, length, out_batch_stride, out_token_stride)
+    ids_ptr += row * n_ids
+    upstream_ptr += row * (1 + n_scored)
+    out_dtype: tl.constexpr = out_ptr.dtype.element_ty
+
+    of_entropy = tl.load(upstream_ptr).to(tl.float64)
+    of_all_ids = tl.zeros((), tl.float64)
+    is_zero = of_entropy == 0
+    for slot in run_time_range(n_scored):
+        of_id = tl.where(tl.load(ids_ptr + slot) == IGNORED, 0.0, tl.load(upstream_ptr + 1 + slot))
+        of_all_ids += of_id.to(tl.float64)
+        is_zero &= of_id == 0
+    if is_zero | (tl.load(ids_ptr) == IGNORED):
+        for start in run_time_range(0, width, STEP):
+            columns = start + tl.arange(0, STEP)
+            tl.store(out_ptr + columns, narrow(tl.zeros((STEP,), tl.float32), out_dtype), mask=columns < width)
+        return
+
+    # Away from the picked ids the gradient is exp(z)·(base + slope·z), with z = gain·(y − peak).
+    factor = tl.full((), gain, tl.float64)
+    chain = factor
+    if squash is not None:
+        chain *= tl.full((), squash, tl.float32)
+    peak = tl.load(totals_ptr + 3 * row)
+    mass = tl.load(totals_ptr + 3 * row + 1)
+    base = chain * (of_entropy * tl.load(totals_ptr + 3 * row + 2) / mass - of_all_ids) / mass
+    slope = -chain * of_entropy / mass
+
+    for start in run_time_range(0, width, STEP):
+        columns = start + tl.arange(0, STEP)
+        y = load_y(logits_ptr + columns, columns < width, squash)
+        z = exponent(y - peak.to(tl.float32), (factor * LOG2_E).to(tl.float32))
+        gradient = tl.exp2(z) * tl.fma((slope * LN_2).to(tl.float32), z, base.to(tl.float32))
+        if squash is not None:
+            gradient *= tl.fma(-y, y, 1.0)
+        tl.store(out_ptr + columns, narrow(gradient, out_dtype), mask=columns < width)
+
+    # Other threads have just written the places that are corrected next.
+    tl.debug_barrier()
+    for first in run_time_range(0, n_scored, ID_BLOCK):
+        slots = first + tl.arange(0, ID_BLOCK)
+        ids = tl.load(ids_ptr + slots, mask=slots < n_scored, other=IGNORED)
+        inside = (ids >= offset) & (ids - offset < width)
+        of_ids = tl.zeros((ID_BLOCK,), tl.float64)
+        for slot in run_time_range(n_scored):
+            of_ids += tl.where(ids == tl.load(ids_ptr + slot), tl.load(upstream_ptr + 1 + slot), 0.0).to(tl.float64)
+        # This is a difference of near equals when p is near 1, so it is rounded only once.
+        picked = tl.load(picked_ptr + row * n_ids + slots, mask=inside, other=0)
+        picked_z = factor * (picked - peak)
+        exact = chain * of_ids + tl.exp(picked_z) * (base + slope * tl.where(picked == -INFINITY, 0.0, picked_z))
+        if squash is not None:
+            exact *= 1.0 - picked * picked
+        tl.store(out_ptr + (ids - offset), narrow(exact.to(tl.float32), out_dtype), mask=inside)
+
+
+def logits_gradient(
+    tile: Tile, transform: Transform, totals: Tensor, picked: Tensor, upstream: Tensor, out: Tensor
+) -> None:
+    (n_rows, n_ids), (_, length, width) = tile.ids.shape, tile.logits.shape
+    tensors = (*row_arguments(tile.logits), *row_arguments(out), tile.ids, totals, picked, upstream)
+    sizes = (length, width, n_ids, upstream.shape[1] - 1, tile.offset)
+    launch(_gradient_kernel, (n_rows,), out.device, *tensors, *sizes, *transform, **row_options())

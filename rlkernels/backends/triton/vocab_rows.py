@@ -1,0 +1,46 @@
+"""What the vocabulary kernels share. One program takes one row, so no row's bits depend on another."""
+
+from typing import Any
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from rlkernels.backends.triton.dtypes import widen
+from rlkernels.backends.triton.fast import tanh
+from rlkernels.backends.triton.launch import register_limit
+from rlkernels.backends.vocab_interface import IGNORED_ID
+
+IGNORED = tl.constexpr(IGNORED_ID)
+ID_BLOCK = tl.constexpr(32)
+# A thread takes two runs of eight logits a step, and a run of half-precision logits is one 128-bit load.
+RUNS, RUN = tl.constexpr(512), tl.constexpr(8)
+STEP = tl.constexpr(RUNS.value * RUN.value)
+# Widths and strides stay specialized: their divisibility by 16 is what allows wide loads.
+UNSPECIALIZED = ["length", "n_ids", "offset"]
+
+
+@triton.jit
+def row_start(
+    ptr: tl.tensor, row: tl.tensor, length: tl.tensor, batch_stride: tl.tensor, token_stride: tl.tensor
+) -> tl.tensor:
+    return ptr + row // length * batch_stride + row % length * token_stride
+
+
+@triton.jit
+def load_y(ptr: tl.tensor, mask: tl.tensor, squash: tl.tensor) -> tl.tensor:
+    y = widen(tl.load(ptr, mask=mask, other=0))
+    if squash is not None:
+        y = tanh(y * tl.full((), squash, tl.float32))
+    return y
+
+
+def row_arguments(rows: Tensor) -> tuple[Any, int, int]:
+    """A pointer and two strides. The stride of a dimension of size 1 is arbitrary and would spoil the alignment."""
+    batch, length, _ = rows.shape
+    return rows, rows.stride(0) if batch > 1 else 0, rows.stride(1) if length > 1 else 0
+
+
+def row_options() -> dict[str, Any]:
+    # The compiler fuses nothing of its own accord, so a row has the same bits in every specialization.
+    return {"num_warps": 8, "enable_fp_fusion": False, **register_limit(128)}
