@@ -1,0 +1,54 @@
+import multiprocessing
+import os
+from concurrent.futures import ProcessPoolExecutor
+from unittest import mock
+
+import pytest
+import torch
+from hypothesis import HealthCheck, settings
+
+# Without a GPU the Triton kernels run in the interpreter, which must be chosen before they are defined.
+if not torch.cuda.is_available():
+    os.environ["TRITON_INTERPRET"] = "1"
+
+from tests.support.targets import KERNELS, TARGETS
+
+settings.register_profile("seeded", derandomize=True, deadline=None, suppress_health_check=list(HealthCheck))
+settings.load_profile("seeded")
+
+
+def _activate(request, monkeypatch):
+    if request.param.isa:
+        monkeypatch.setenv("RLKERNELS_CPU_ISA", request.param.isa)
+    return request.param
+
+
+@pytest.fixture(params=TARGETS, ids=str)
+def target(request, monkeypatch):
+    """Every backend and instruction set of this machine, the reference included."""
+    return _activate(request, monkeypatch)
+
+
+@pytest.fixture(params=KERNELS, ids=str)
+def kernel(request, monkeypatch):
+    """Every backend and instruction set of this machine but the reference."""
+    return _activate(request, monkeypatch)
+
+
+@pytest.fixture
+def set_threads():
+    before = torch.get_num_threads()
+    yield torch.set_num_threads
+    torch.set_num_threads(before)
+
+
+@pytest.fixture(scope="session")
+def compile_ahead():
+    """`compile_ahead(scenario, gpu)` runs `support.aot.compile_launches` in a process without the interpreter."""
+    pytest.importorskip("triton")
+    from tests.support.aot import compile_launches
+
+    with ProcessPoolExecutor(1, mp_context=multiprocessing.get_context("spawn")) as pool:
+        with mock.patch.dict(os.environ, TRITON_INTERPRET="0"):
+            pool.submit(int).result()
+        yield lambda scenario, gpu: pool.submit(compile_launches, scenario, gpu).result()

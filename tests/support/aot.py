@@ -1,0 +1,70 @@
+"""Compiles Triton kernels for a GPU that is not there, through the launchers that would run them."""
+
+import re
+import subprocess
+import tempfile
+from types import SimpleNamespace
+from typing import NamedTuple
+from unittest import mock
+
+GPUS = {
+    "sm_80": ("cuda", 80, 32),
+    "sm_90": ("cuda", 90, 32),
+    "sm_100": ("cuda", 100, 32),
+    "gfx942": ("hip", "gfx942", 64),
+}
+
+
+class Launch(NamedTuple):
+    name: str
+    binary: str  # equal for two launches exactly when the second needs no compilation
+    grid: tuple
+    assembly: str  # PTX or AMDGCN
+    registers: int
+    spilled: int
+    triton_ir: str
+    llvm_ir: str
+
+
+def compile_launches(scenario, gpu):
+    """Calls `scenario()`, which uses the Triton backend on CPU or meta tensors; launches only compile."""
+    import triton
+    from triton.backends.compiler import GPUTarget
+
+    launches = []
+
+    def compile_only(kernel, grid):
+        def run(*args, **options):
+            compiled = kernel.run(*args, grid=grid, warmup=True, **options)
+            stages = compiled.asm["ttir"], compiled.asm["llir"]
+            launches.append(Launch(compiled.name, compiled.hash, grid, *_inspect(compiled), *stages))
+
+        return run
+
+    driver = SimpleNamespace(
+        get_current_device=lambda: gpu,
+        get_current_stream=lambda device: 0,
+        get_current_target=lambda: GPUTarget(*GPUS[gpu]),
+    )
+    triton.runtime.driver.set_active(driver)
+    with mock.patch.object(triton.JITFunction, "__getitem__", compile_only):
+        scenario()
+    return launches
+
+
+def _inspect(compiled):
+    import triton
+
+    if "amdgcn" in compiled.asm:
+        assembly = compiled.asm["amdgcn"]
+        registers, *spills = (
+            int(re.search(rf"\.{field}:\s+(\d+)", assembly)[1])
+            for field in ("vgpr_count", "vgpr_spill_count", "private_segment_fixed_size")
+        )
+        return assembly, registers, sum(spills)
+    with tempfile.NamedTemporaryFile(suffix=".cubin") as cubin:
+        cubin.write(compiled.asm["cubin"])
+        cubin.flush()
+        usage = subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "-res-usage", cubin.name], text=True)
+    registers, *spills = (int(re.search(rf"{field}:(\d+)", usage)[1]) for field in ("REG", "STACK", "LOCAL"))
+    return compiled.asm["ptx"], registers, sum(spills)

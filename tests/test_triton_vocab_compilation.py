@@ -1,0 +1,87 @@
+"""The vocabulary's Triton kernels, compiled for GPUs ahead of time."""
+
+import re
+from unittest import mock
+
+import pytest
+import torch
+
+import rlkernels as rk
+from rlkernels import backends
+from tests.support.aot import GPUS
+
+STREAMING = ("_scan_kernel", "_gradient_kernel")
+
+
+def _on_triton(function, *inputs, **options):
+    with mock.patch.object(backends, "select", lambda *_: backends.load("triton")):
+        result = function(*inputs, **options)
+        if function is not rk.topk_divergence:
+            sum(score.sum() for score in result if score is not None).backward()
+
+
+def _floats(*shape, dtype=torch.bfloat16):
+    return torch.empty(shape, dtype=dtype, device="meta", requires_grad=True)
+
+
+def _ids(*shape):
+    return torch.empty(shape, dtype=torch.int64, device="meta")
+
+
+def every_kernel():
+    ids, heavy = _ids(2, 7), {"entropy": True, "softcap": 30.0, "extra_ids": _ids(2, 7, 20)}
+    _on_triton(rk.token_logprobs, _floats(2, 8, 151_936)[:, :-1], ids)
+    _on_triton(rk.token_logprobs, _floats(2, 7, 151_936, dtype=torch.float16), ids, inplace_backward=True, **heavy)
+    _on_triton(rk.token_logprobs, _floats(2, 7, 151_936, dtype=torch.float32), ids, **heavy)
+    head = _floats(2, 7, 896), _floats(8192 + 4480, 896)
+    _on_triton(rk.linear_logprobs, *head, ids, entropy=True, sync_free=True)
+    for metric in ("tv", "kl"):
+        _on_triton(rk.topk_divergence, _floats(9, 20), _floats(9, 20, dtype=torch.float32), metric=metric)
+
+
+def odd_vocabulary():
+    _on_triton(rk.token_logprobs, _floats(2, 7, 50_257), _ids(2, 7), entropy=True, softcap=30.0)
+
+
+def lengths_and_temperatures():
+    for batch, length, k, temperature in ((2, 7, 20, 0.7), (1, 1, 1, 1), (16, 4096, 15, 2.0)):
+        logits, ids = _floats(batch, length + 1, 151_936)[:, :-1], _ids(batch, length)
+        _on_triton(rk.token_logprobs, logits, ids, temperature=temperature, extra_ids=_ids(batch, length, k))
+
+
+@pytest.fixture(scope="module", params=GPUS)
+def compiled(request, compile_ahead):
+    return request.param, compile_ahead(every_kernel, request.param)
+
+
+def test_every_kernel_compiles_without_spills(compiled, compile_ahead):
+    gpu, launches = compiled
+    launches = launches + compile_ahead(odd_vocabulary, gpu)
+    assert {launch.name for launch in launches} == {*STREAMING, "_merge_kernel", "_topk_kernel"}
+    assert [(launch.name, launch.spilled) for launch in launches if launch.spilled] == []
+
+
+def test_logits_move_in_128_bit_loads_and_stores(compiled):
+    gpu, launches = compiled
+    load, store = (
+        (rf"(?:global|buffer)_{access}_dwordx4" for access in ("load", "store"))
+        if gpu == "gfx942"
+        else (rf"{access}\.global\S*\.(?:v4\.b32|v2\.b64|v8\.b32)" for access in ("ld", "st"))
+    )
+    for launch in launches:
+        if launch.name in STREAMING:
+            assert len(re.findall(load, launch.assembly)) >= 1, launch.name
+        if launch.name == "_gradient_kernel":
+            assert len(re.findall(store, launch.assembly)) >= 2
+
+
+def test_rows_are_found_with_64_bit_offsets(compiled):
+    for launch in compiled[1]:
+        if launch.name in STREAMING:
+            assert set(re.findall(r"tt\.addptr %logits_ptr,[^\n]*, (i\d+)", launch.triton_ir)) == {"i64"}
+
+
+def test_a_new_length_temperature_or_k_compiles_nothing(compile_ahead):
+    launches = compile_ahead(lengths_and_temperatures, "sm_90")
+    assert [launch.name for launch in launches[:3]] == ["_scan_kernel", "_merge_kernel", "_gradient_kernel"]
+    assert [launch.binary for launch in launches] == [launch.binary for launch in launches[:3]] * 3
