@@ -1,0 +1,86 @@
+"""Fit a classifier's temperature and conformal threshold on saved logits, and write calibration.json."""
+
+import argparse
+import math
+from pathlib import Path
+from statistics import fmean
+
+from rlkernels.cli import terminal
+from rlkernels.diagnostics.errors import InputError
+from rlkernels.diagnostics.paths import user_path
+from rlkernels.diagnostics.wording import counted
+from rlkernels.serving import files
+from rlkernels.serving.calibration import TEMPERATURE_RANGE, ConformalCalibrator, checked_labels
+from rlkernels.serving.saved_logits import Examples, read_examples
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "examples",
+        type=Path,
+        metavar="FILE",
+        help='JSON Lines or a JSON array of {"logits", "label"}, or an .npz of logits and labels',
+    )
+    parser.add_argument("--model", type=Path, metavar="FOLDER", help="the model, whose config.json names the labels")
+    parser.add_argument("--labels", nargs="+", metavar="NAME", help="the labels, in the order of the logits")
+    parser.add_argument(
+        "--alpha", type=float, default=0.1, help="the share of sets that may miss the true label (default: %(default)s)"
+    )
+    split = parser.add_mutually_exclusive_group()
+    split.add_argument("--holdout", type=Path, metavar="FILE", help="the threshold's examples (default: half of FILE)")
+    split.add_argument("--seed", type=int, help="of the random split into halves (default: 0)")
+    parser.add_argument("--fallback-to-top", action="store_true", help="answer an empty set with the top label")
+    parser.add_argument("--output", type=Path, metavar="FILE", help="default: calibration.json, in FOLDER if given")
+
+
+def run(arguments: argparse.Namespace) -> int:
+    output = user_path(arguments.output or (arguments.model or Path()) / files.CALIBRATION_FILE)
+    if output.is_dir():
+        output /= files.CALIBRATION_FILE
+    if output.resolve() in [path.resolve() for path in (arguments.examples, arguments.holdout) if path]:
+        raise InputError(f"{output} holds the examples; choose another --output")
+    try:
+        labels = checked_labels(_labels(arguments))
+        examples = read_examples(arguments.examples, labels)
+        holdout = read_examples(arguments.holdout, labels) if arguments.holdout else None
+        if holdout == examples:
+            raise InputError("--holdout must hold other examples than FILE; leave it out to split FILE in two")
+        calibrator = ConformalCalibrator.fit(
+            labels,
+            *examples,
+            alpha=arguments.alpha,
+            holdout=holdout,
+            seed=arguments.seed or 0,
+            fallback_to_top=arguments.fallback_to_top,
+        )
+    except (TypeError, ValueError) as error:
+        raise InputError(error) from None
+    files.write_object(output, calibrator.to_dict())
+    _report(calibrator, examples, holdout)
+    terminal.announce(output)
+    return 0
+
+
+def _labels(arguments: argparse.Namespace) -> list[str]:
+    if arguments.model and not user_path(arguments.model).is_dir():
+        raise InputError(f"--model {arguments.model} is not a folder")
+    labels = arguments.labels or (arguments.model and files.configured_labels(user_path(arguments.model)))
+    if not labels:
+        raise InputError("name the labels with --labels, or give a --model whose config.json has id2label")
+    return labels
+
+
+def _report(calibrator: ConformalCalibrator, examples: Examples, holdout: Examples | None) -> None:
+    logits, targets = holdout or examples
+    n_first, n_second = (len(examples[0]), len(logits)) if holdout else (len(logits) // 2, (len(logits) + 1) // 2)
+    predictions = calibrator.predict_detailed(logits)
+    covered = fmean(calibrator.labels[t] in p["prediction_set"] for p, t in zip(predictions, targets, strict=True))
+    unsure = fmean(len(p["prediction_set"]) != 1 and not p["fallback_used"] for p in predictions)
+    print(f"Temperature {calibrator.temperature:.4g}, from {counted(n_first, 'example')}")
+    print(f"q_hat {calibrator.q_hat:.4g} for alpha {calibrator.alpha:g}, from {n_second:,} others")
+    print(f"On {'the holdout' if holdout else 'all examples'}: {covered:.1%} covered, {unsure:.1%} unsure")
+    at_lowest, at_highest = (math.isclose(calibrator.temperature, bound) for bound in TEMPERATURE_RANGE)
+    if at_lowest:
+        terminal.warn(["the temperature is at its lower bound, as when no example is wrong: add harder examples"])
+    if at_highest:
+        terminal.warn(["the temperature is at its upper bound, as when the labels are in the wrong order"])

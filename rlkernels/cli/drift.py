@@ -1,0 +1,181 @@
+"""Report how far the policy drifted in a recorded run, and whether the trust region acted."""
+
+import argparse
+import json
+from dataclasses import fields
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from rich.console import Console
+from rich.text import Text
+
+from rlkernels.cli import terminal
+from rlkernels.cli.terminal import make_table, number, printable, section
+from rlkernels.diagnostics.drift import analyze_drift
+from rlkernels.diagnostics.drift_checks import CHECKED_EPOCH, Check, DriftThresholds, run_checks
+from rlkernels.diagnostics.errors import InputError
+from rlkernels.diagnostics.plots import plot_drift
+from rlkernels.diagnostics.wording import counted
+from rlkernels.objectives import DPPO, PPO, check_number
+
+_EXIT_FAILED_CHECK = 1
+_MAX_ROWS = 20
+_THRESHOLD_HELP = {
+    "min_masked_fraction": "least share of tokens that DPPO masks",
+    "max_masked_fraction": "largest share of tokens that DPPO masks",
+    "min_clip_fraction": "least share of tokens that PPO would clip",
+    "min_drift_q90": "least 90th percentile of |p - q|",
+    "expected_calls": "number of updates",
+}
+_VERDICTS = {True: Text("pass", "green"), False: Text("FAIL", "bold red"), None: Text("n/a", "dim")}
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("run_dir", type=Path, metavar="RUN_DIR", help="the folder with events.jsonl")
+    parser.add_argument(
+        "--output-dir", type=Path, metavar="D", help="for analysis.json and drift.png (default: RUN_DIR)"
+    )
+    parser.add_argument(
+        "--delta", type=float, nargs="+", action="extend", default=[], help="show what each delta would have masked"
+    )
+    checks = parser.add_argument_group(f"checks on epoch {CHECKED_EPOCH}")
+    checks.add_argument("--strict", action="store_true", help="exit with status 1 if a check fails")
+    for field in fields(DriftThresholds):
+        checks.add_argument(
+            "--" + field.name.replace("_", "-"),
+            type=type(field.default),
+            default=field.default,
+            metavar="N" if field.type is int else "X",
+            help=f"{_THRESHOLD_HELP[field.name]} (default: %(default)s)",
+        )
+    settings = parser.add_argument_group("the run's own settings, for updates that logged none")
+    settings.add_argument("--run-delta", type=float, metavar="X", help=f"DPPO's delta (default: {DPPO().delta})")
+    settings.add_argument("--run-ratio-cap", type=float, metavar="X", help=f"DPPO's cap (default: {DPPO().ratio_cap})")
+    settings.add_argument("--run-epsilon", type=float, metavar="X", help=f"PPO's epsilon (default: {PPO().epsilon})")
+
+
+def run(arguments: argparse.Namespace) -> int:
+    options = _options(arguments)
+    output_dir = terminal.output_folder(arguments.output_dir, arguments.run_dir)
+    with terminal.progress_bar("Pooling updates") as progress:
+        analysis = analyze_drift(arguments.run_dir, progress=progress, **options)
+    output_dir.mkdir(parents=True, exist_ok=True)
+    (output_dir / "analysis.json").write_text(json.dumps(analysis, indent=1, allow_nan=False) + "\n")
+
+    console = terminal.make_console()
+    checks = run_checks(analysis["pooled"], options["thresholds"])
+    try:
+        _show_epochs(console, analysis)
+        _show_sweep(console, analysis["delta_sweep"])
+        _show_sentinels(console, analysis["sentinels"])
+        _show_mismatches(console, analysis["count_mismatches"])
+        _show_checks(console, checks)
+    finally:  # also when a pager closes the pipe
+        terminal.warn(analysis["warnings"])
+        terminal.try_plot(partial(plot_drift, analysis), output_dir / "drift.png")
+    terminal.announce(output_dir / "analysis.json")
+    return _EXIT_FAILED_CHECK if arguments.strict and any(check.passed is False for check in checks) else 0
+
+
+def _options(arguments: argparse.Namespace) -> dict[str, Any]:
+    given = {"delta": arguments.run_delta, "ratio_cap": arguments.run_ratio_cap}
+    dppo = {name: value for name, value in given.items() if value is not None}
+    try:
+        for delta in arguments.delta:
+            check_number("--delta", delta, finite=True)
+        return {
+            "deltas": arguments.delta,
+            "thresholds": DriftThresholds(**{name: getattr(arguments, name) for name in _THRESHOLD_HELP}),
+            "dppo": DPPO(**dppo) if dppo else None,
+            "ppo": None if arguments.run_epsilon is None else PPO(arguments.run_epsilon),
+        }
+    except ValueError as error:
+        raise InputError(error) from None
+
+
+def _show_epochs(console: Console, analysis: dict[str, Any]) -> None:
+    columns = {
+        "Calls": ("n_calls", ","),
+        "Tokens": ("n_loss_tokens", ","),
+        "DPPO\nmasked": ("dppo_masked_token_fraction", ".2%"),
+        "PPO\nclipped": ("ppo_clip_fraction", ".2%"),
+        "Removed\nA > 0": ("removed_nonzero_grad_pos", ","),
+        "Removed\nA < 0": ("removed_nonzero_grad_neg", ","),
+        "Drift\nq90": ("policy_drift_abs_p_q90", ".4f"),
+        "Drift\nmax": ("policy_drift_abs_p_max", ".3f"),
+    }
+    table = make_table("Epoch", *columns)
+    for epoch in analysis["epochs"]:
+        values = (number(analysis["pooled"][f"epoch{epoch}_{key}"], style) for key, style in columns.values())
+        table.add_row(str(epoch), *values)
+    settings = {f"{_call('DPPO', row['dppo'])}, {_call('PPO', row['ppo'])}" for row in analysis["updates"]}
+    note = f"Under {settings.pop()}." if len(settings) == 1 else "The settings change from update to update."
+    section(console, f"Pooled over {counted(analysis['updates_executed'], 'update')}", table, Text(note, "dim"))
+
+
+def _call(name: str, settings: dict[str, Any]) -> str:
+    return f"{name}({', '.join(f'{key}={value}' for key, value in settings.items() if value is not None)})"
+
+
+def _show_sweep(console: Console, sweep: list[dict[str, Any]]) -> None:
+    if not sweep:
+        return
+    table = make_table("Epoch", "Delta", "Masked", "Of all tokens", "Of A != 0", "A > 0", "A < 0")
+    for row in sweep:
+        table.add_row(
+            str(row["epoch"]),
+            f"{row['delta']:g}",
+            f"{row['dppo_masked']:,}",
+            number(row["dppo_masked_token_fraction"], ".2%"),
+            number(row["dppo_masked_nonzero_adv_fraction"], ".2%"),
+            f"{row['removed_nonzero_grad_pos']:,}",
+            f"{row['removed_nonzero_grad_neg']:,}",
+        )
+    section(console, "What each delta would have masked", table)
+
+
+def _show_sentinels(console: Console, sentinels: list[dict[str, Any]]) -> None:
+    if not sentinels:
+        return
+    table = make_table("After update", "Mean log-prob")
+    for sentinel in sentinels[:_MAX_ROWS]:
+        cells = (sentinel.get(key) for key in ("after_update", "mean_logprob"))
+        table.add_row(*(number(cell, ".4f") if isinstance(cell, float | None) else printable(cell) for cell in cells))
+    section(console, "Sentinels", table, *_rest(sentinels))
+
+
+def _show_mismatches(console: Console, mismatches: list[dict[str, Any]]) -> None:
+    if not mismatches:
+        return
+    table = make_table("Update", "Rank", "Count", "Logged", "Recomputed", left=[2])
+    for row in mismatches[:_MAX_ROWS]:
+        table.add_row(*(printable(row[key]) for key in ("update", "rank", "count", "logged", "recomputed")))
+    hint = (
+        "The report uses the recomputed counts. If the run used other settings and did not log them, "
+        "give --run-delta, --run-ratio-cap or --run-epsilon."
+    )
+    section(console, "Logged counts that disagree with the arrays", table, *_rest(mismatches), Text(hint, "yellow"))
+
+
+def _rest(rows: list[dict[str, Any]]) -> list[str]:
+    return [f"analysis.json has {len(rows) - _MAX_ROWS:,} more."] if len(rows) > _MAX_ROWS else []
+
+
+def _show_checks(console: Console, checks: list[Check]) -> None:
+    title = f"Checks on epoch {CHECKED_EPOCH}"
+    applied = [check.passed for check in checks if check.passed is not None]
+    if not applied:
+        section(
+            console, title, f"None applies: no update is in epoch {CHECKED_EPOCH}, the second pass over the rollouts."
+        )
+        return
+    table = make_table("Check", "Measured", "Required", "Result", left=[0, 2, 3])
+    for check in checks:
+        measured = number(check.measured, "," if isinstance(check.measured, int) else ".4g")
+        table.add_row(check.label, measured, check.required, _VERDICTS[check.passed])
+    if all(applied):
+        verdict = Text("The trust region acted: no check failed.", "green")
+    else:
+        verdict = Text(f"{applied.count(False)} of {len(applied)} checks failed.", "bold red")
+    section(console, title, table, verdict)

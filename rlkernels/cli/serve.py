@@ -1,0 +1,88 @@
+"""Serve a classifier (Verify) or a causal language model (Score) over HTTP."""
+
+import argparse
+import socket
+from collections.abc import Callable
+from contextlib import ExitStack, suppress
+from pathlib import Path
+from typing import Any
+
+from rlkernels.diagnostics.errors import InputError
+from rlkernels.diagnostics.user_code import blamed_on, load_functions
+from rlkernels.serving import EndpointHandler
+from rlkernels.serving.checkpoint import DEFAULT_MAX_TOKENS, DTYPES
+from rlkernels.serving.extra import MissingExtra, require
+
+_HANDLER_OPTIONS = ("device", "dtype", "max_tokens", "calibration", "canary")
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("model", metavar="MODEL", help="a model's folder, or its name on the hub")
+    server = parser.add_argument_group("the server")
+    server.add_argument("--host", default="127.0.0.1", help="there is no authentication (default: %(default)s)")
+    server.add_argument("--port", type=int, default=8000, help="0 picks a free one (default: %(default)s)")
+    server.add_argument(
+        "--queue-size", type=int, default=32, metavar="N", help="requests that may wait (default: %(default)s)"
+    )
+    server.add_argument(
+        "--max-body-bytes", type=int, default=4 * 2**20, metavar="N", help="of a request (default: %(default)s)"
+    )
+    model = parser.add_argument_group("the model")
+    model.add_argument("--device", help="default: the GPU, if there is one")
+    model.add_argument("--dtype", choices=list(DTYPES), help="default: the checkpoint's on a GPU, float32 on a CPU")
+    model.add_argument(
+        "--max-tokens", type=int, metavar="N", help=f"default: {DEFAULT_MAX_TOKENS:,}, or the model's limit if lower"
+    )
+    model.add_argument("--calibration", type=Path, metavar="FILE", help="default: MODEL's calibration.json, if any")
+    model.add_argument("--canary", type=Path, metavar="FILE", help="default: MODEL's canary.json, if any")
+    model.add_argument("--handler", type=Path, metavar="FILE", help="run the EndpointHandler of this Python file")
+
+
+def run(arguments: argparse.Namespace) -> int:
+    _check_limits(arguments)
+    try:
+        with suppress(KeyboardInterrupt):
+            _serve(arguments)
+    except MissingExtra as error:
+        raise InputError(error) from None
+    return 0
+
+
+def _check_limits(arguments: argparse.Namespace) -> None:
+    if not 0 <= arguments.port < 2**16:
+        raise InputError(f"--port must be from 0 to 65535; got {arguments.port}")
+    if arguments.queue_size < 0:
+        raise InputError(f"--queue-size must be 0 or more; got {arguments.queue_size}")
+    if arguments.max_body_bytes < 1:
+        raise InputError(f"--max-body-bytes must be 1 or more; got {arguments.max_body_bytes}")
+
+
+def _serve(arguments: argparse.Namespace) -> None:
+    require("starlette")
+    require("uvicorn")
+    from rlkernels.serving.server import bind, make_server
+
+    with ExitStack() as stack:
+        try:
+            listener = stack.enter_context(bind(arguments.host, arguments.port))
+        except OSError as error:
+            raise InputError(f"cannot listen on {arguments.host}, port {arguments.port}: {error.strerror}") from None
+        handler = _load_handler(arguments, stack)
+        server = make_server(handler, max_body_bytes=arguments.max_body_bytes, queue_size=arguments.queue_size)
+        listener.listen()
+        print(f"Serving {arguments.model} at {_url(listener)}", flush=True)
+        server.run([listener])
+
+
+def _load_handler(arguments: argparse.Namespace, stack: ExitStack) -> Callable[[Any], Any]:
+    options = {name: value for name in _HANDLER_OPTIONS if (value := getattr(arguments, name)) is not None}
+    if arguments.handler is None:
+        return EndpointHandler(arguments.model, **options)
+    own_class = stack.enter_context(load_functions(arguments.handler, ["EndpointHandler"]))["EndpointHandler"]
+    with blamed_on(arguments.handler, "the handler did not start"):
+        return own_class(arguments.model, **options)
+
+
+def _url(listener: socket.socket) -> str:
+    host, port = listener.getsockname()[:2]
+    return f"http://[{host}]:{port}" if listener.family == socket.AF_INET6 else f"http://{host}:{port}"

@@ -1,0 +1,144 @@
+"""Reads a run's event logs, and pairs each logged update with its arrays."""
+
+import json
+import re
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass, field, fields
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from rlkernels.diagnostics import layout
+from rlkernels.diagnostics.errors import InputError
+from rlkernels.diagnostics.json_files import as_count, brief, decode, parse_object, read_bytes, strict_json
+from rlkernels.diagnostics.wording import counted, ranges
+from rlkernels.objectives import DPPO, PPO
+
+MAX_LOG_BYTES = 64 * 2**20
+MAX_UNREADABLE_LINES = 1000
+
+# One line, or an object that a formatter has spread over indented lines.
+_RECORD = re.compile(r"\{[ \t]*\n(?:[ \t][^\n]*\n)+\}[^\n]*\n?|[^\n]+\n?|\n")
+
+
+class Share(NamedTuple):
+    """One rank's part of an update."""
+
+    update: int
+    epoch: int
+    rank: int
+    arrays: Path
+    logged: dict[str, Any]
+    dppo: DPPO | None
+    ppo: PPO | None
+
+
+@dataclass
+class RunLog:
+    updates: dict[int, list[Share]] = field(default_factory=dict)
+    sentinels: list[dict[str, Any]] = field(default_factory=list)
+    warnings: list[str] = field(default_factory=list)
+
+
+def read_run(directory: Path) -> RunLog:
+    log = RunLog()
+    folders = [(0, directory), *layout.numbered(directory, layout.RANK_FOLDER)]
+    if not any((folder / layout.EVENTS_FILE).exists() for _, folder in folders):
+        raise InputError(f"{directory / layout.EVENTS_FILE}: no such file; give the folder that the run recorded")
+    ranks = [(rank, _read_rank(folder, rank, log)) for rank, folder in folders if folder.is_dir()]
+    for _, shares in ranks:
+        for update, share in shares.items():
+            log.updates.setdefault(update, []).append(share)
+    if not log.updates:
+        cause = f" ({log.warnings[0]})" if log.warnings else ""
+        raise InputError(f"{directory / layout.EVENTS_FILE}: no readable update{cause}")
+    log.updates = dict(sorted(log.updates.items()))
+
+    for rank, shares in ranks:
+        if missing := [update for update in log.updates if update not in shares]:
+            log.warnings.append(f"rank {rank} has no record of update {ranges(missing)}; the other ranks are pooled")
+    for update, (first, *others) in log.updates.items():
+        if odd := next((share for share in others if share.epoch != first.epoch), None):
+            raise InputError(
+                f"{odd.arrays.with_name(layout.EVENTS_FILE)}: update {update} is in epoch {odd.epoch}, "
+                f"but in epoch {first.epoch} on rank {first.rank}"
+            )
+    return log
+
+
+def _read_rank(folder: Path, rank: int, log: RunLog) -> dict[int, Share]:
+    path = folder / layout.EVENTS_FILE
+    calls = layout.numbered(folder, layout.CALL_FILE)
+    arrays = dict(calls) | {update: call for update, call in calls if call == layout.call_file(folder, update)}
+    shares: dict[int, Share] = {}
+    other_stages: Counter[str] = Counter()
+    other_settings: set[str] = set()
+    n_unreadable = 0
+    for place, text in _records(path):
+        try:
+            event = parse_object(text)
+            stage = layout.stage_of(event)
+            if stage == "update":
+                share = _share(event, rank, folder, arrays)
+                if share.update in shares:
+                    log.warnings.append(f"{path}, {place}: update {share.update} again; the earlier is left out")
+                shares[share.update] = share
+                other_settings |= _unknown_settings(event)
+            elif stage == "sentinel":
+                log.sentinels.append(strict_json(event))
+            else:
+                other_stages[stage] += 1
+        except (ValueError, RecursionError) as error:
+            log.warnings.append(f"{path}, {place}: {error}; left out")
+            n_unreadable += 1
+            if n_unreadable > MAX_UNREADABLE_LINES:
+                raise InputError(f"{path}: over {MAX_UNREADABLE_LINES:,} unreadable lines; the last: {error}") from None
+
+    for stage, count in other_stages.items():
+        log.warnings.append(f"{path}: {counted(count, 'line')} of the unknown stage {brief(stage)}; left out")
+    log.warnings += [f"{path}: the setting {brief(name)} is unknown; left out" for name in sorted(other_settings)]
+    used = {share.arrays for share in shares.values()}
+    log.warnings += [
+        f"{call}: no line of {layout.EVENTS_FILE} uses it; left out" for _, call in calls if call not in used
+    ]
+    return shares
+
+
+def _records(path: Path) -> Iterator[tuple[str, str]]:
+    """The text of each event, after its place in the file."""
+    if not path.exists():
+        return
+    text = decode(read_bytes(path, MAX_LOG_BYTES)).replace("\r\n", "\n").replace("\r", "\n")
+    with suppress(ValueError, RecursionError):
+        if text.lstrip().startswith("["):
+            yield from [(f"item {index}", json.dumps(item)) for index, item in enumerate(json.loads(text), 1)]
+            return
+    line = 1
+    for match in _RECORD.finditer(text):
+        if match[0].strip("\ufeff\x1a \t\n"):
+            yield f"line {line}", match[0]
+        line += match[0].count("\n")
+
+
+def _share(event: dict[str, Any], rank: int, folder: Path, arrays: dict[int, Path]) -> Share:
+    update, epoch = as_count("update", event.get("update")), as_count("epoch", event.get("epoch"))
+    if update is None or epoch is None:
+        raise ValueError(f"it gives no {'update' if update is None else 'epoch'} number")
+    return Share(
+        update,
+        epoch,
+        rank,
+        arrays.get(update) or layout.call_file(folder, update),
+        {name: strict_json(event[name]) for name in layout.LOGGED_COUNTS if event.get(name) is not None},
+        layout.decode_settings(DPPO, event.get("dppo")),
+        layout.decode_settings(PPO, event.get("ppo")),
+    )
+
+
+def _unknown_settings(event: dict[str, Any]) -> set[str]:
+    return {
+        f"{key}.{name}"
+        for key, kind in (("dppo", DPPO), ("ppo", PPO))
+        for name in set(event.get(key) or ()) - {setting.name for setting in fields(kind)}
+    }
