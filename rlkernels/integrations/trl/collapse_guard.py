@@ -1,0 +1,96 @@
+"""`RewardCollapseGuard`."""
+
+import math
+import warnings
+from typing import Any, Literal
+
+import trl
+from torch import Tensor
+from transformers import TrainerCallback
+
+from rlkernels.objectives import check_choice, check_number
+
+
+class RewardCollapseGuard(TrainerCallback):
+    """Stops a run whose rollouts all earn the same within their groups, and so give no gradient.
+
+    Add it with `trainer.add_callback(RewardCollapseGuard(trainer))`, to our `GRPOTrainer` or to TRL's. A batch is one
+    generation, however many steps it feeds. After the first `warmup` batches of each `train()`, `patience` batches in
+    a row with a variance under `threshold` are a collapse: it warns and, if `action` is "stop", ends the training.
+
+    `variance` is the last batch's, and `collapsed_at` the global step of the latest collapse; both are None until then.
+    """
+
+    def __init__(
+        self,
+        trainer: trl.GRPOTrainer,
+        *,
+        threshold: float = 0.003,
+        warmup: int = 8,
+        patience: int = 3,
+        action: Literal["stop", "warn"] = "stop",
+    ) -> None:
+        if not isinstance(trainer, trl.GRPOTrainer):
+            raise TypeError(f"trainer must be a GRPOTrainer; got {type(trainer).__name__}")
+        check_number("threshold", threshold, finite=True)
+        check_choice("action", action, ("stop", "warn"))
+        for name, value, least in (("warmup", warmup, 0), ("patience", patience, 1)):
+            if type(value) is not int or value < least:
+                raise ValueError(f"{name} must be a whole number of batches, at least {least}; got {value!r}")
+        self.threshold, self.warmup, self.patience, self.action = threshold, warmup, patience, action
+        self._unjudged: list[float] = []
+        self._restart()
+
+        # TRL's logs have no variance within groups, and no callback sees rewards. These are the rewards of all ranks,
+        # so every rank stops at the same step.
+        calculate_rewards = trainer._calculate_rewards
+
+        def watched(*args: Any, **kwargs: Any) -> Tensor:
+            by_function = calculate_rewards(*args, **kwargs)
+            if trainer.model.training:
+                self._unjudged.append(_group_variance(by_function, trainer.reward_weights, trainer.num_generations))
+            return by_function
+
+        trainer._calculate_rewards = watched
+
+    def _restart(self) -> None:
+        self.variance: float | None = None
+        self.collapsed_at: int | None = None
+        self._batches = self._flat_batches = 0
+        self._unjudged.clear()
+
+    def on_train_begin(self, *_: Any, **__: Any) -> None:
+        self._restart()
+
+    def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        while self._unjudged:
+            self.variance = self._unjudged.pop(0)
+            self._batches += 1
+            is_flat = self._batches > self.warmup and self.variance < self.threshold
+            self._flat_batches = self._flat_batches + 1 if is_flat else 0
+            if self._flat_batches == self.patience:
+                self._report_collapse(args, state, control)
+
+    def _report_collapse(self, args: Any, state: Any, control: Any) -> None:
+        self.collapsed_at = state.global_step
+        if self.action == "stop":
+            control.should_training_stop = True
+            control.should_save = args.save_strategy != "no"
+        if state.is_world_process_zero:
+            warnings.warn(
+                f"Rewards have collapsed at step {state.global_step}: their variance within groups has been under "
+                f"{self.threshold:g} for {self.patience} batches (now {self.variance:.2g}), so there is little to "
+                "learn from. Either the task is solved, or the policy or the reward no longer varies."
+                + (" Stopping." if self.action == "stop" else ""),
+                stacklevel=1,
+            )
+
+
+def _group_variance(by_function: Tensor, weights: Tensor, group_size: int) -> float:
+    """The mean of the groups' sample variances. As in TRL, a rollout that no function scored (all NaN) is left out."""
+    by_function = by_function.cpu().double()
+    rewards = (by_function * weights.cpu()).nansum(1).masked_fill(by_function.isnan().all(1), math.nan)
+    groups = rewards.view(-1, group_size)
+    squares = (groups - groups.nanmean(1, keepdim=True)).square().nansum(1)
+    # A group with fewer than two rewards teaches nothing, and counts as 0.
+    return (squares / ((~groups.isnan()).sum(1) - 1).clamp(min=1)).mean().item()

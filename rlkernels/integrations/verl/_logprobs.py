@@ -1,0 +1,76 @@
+"""Swaps `token_logprobs` in for verl's log-probs and entropy, which have no registry."""
+
+import sys
+from collections.abc import Callable
+from types import ModuleType
+
+import torch
+from torch import Tensor
+
+from rlkernels.ops.token_logprobs import token_logprobs
+
+_Function = Callable[..., Tensor]
+
+
+def _logprobs(logits: Tensor, labels: Tensor, inplace_backward: bool = False) -> Tensor:
+    # verl's default is True, but its prefix grouper leaves it so and then takes the entropy of the same logits.
+    return token_logprobs(logits, labels, inplace_backward=inplace_backward).logprobs
+
+
+def _entropy(logits: Tensor) -> Tensor:
+    any_ids = torch.zeros(logits.shape[:-1], dtype=torch.int64, device=logits.device)
+    entropy = token_logprobs(logits, any_ids, entropy=True).entropy
+    assert entropy is not None
+    return entropy
+
+
+def _chunked_entropy(logits: Tensor, chunk_size: int = 2048) -> Tensor:
+    """Chunks bound the size of verl's intermediates, and the kernel has none."""
+    return _entropy(logits)
+
+
+_FUSED: dict[str, _Function] = {
+    "logprobs_from_logits": _logprobs,
+    "entropy_from_logits": _entropy,
+    "entropy_from_logits_with_chunking": _chunked_entropy,
+}
+
+
+class _Swap:
+    def __init__(self, replaced: dict[str, _Function]) -> None:
+        self._replaced = replaced
+
+    def undo(self) -> None:
+        """Restores what this swap replaced, also in modules that were imported since."""
+        while self._replaced:
+            name, original = self._replaced.popitem()
+            _rebind(name, _FUSED[name], original)
+
+    def __enter__(self) -> "_Swap":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.undo()
+
+
+def use_fused_logprobs() -> _Swap:
+    """Makes verl take its log-probs and entropy from `token_logprobs`, throughout this process.
+
+    Call it in each worker before the engine is built. The result has `undo()` and is a context manager.
+    """
+    from verl.utils import torch_functional
+
+    originals = {name: getattr(torch_functional, name) for name in _FUSED}
+    for name, original in originals.items():
+        _rebind(name, original, _FUSED[name])
+    return _Swap(originals)
+
+
+def _rebind(name: str, old: _Function, new: _Function) -> None:
+    """Engines import the functions by name, so each module that holds one is changed."""
+    for module in list(sys.modules.values()):
+        # Plain attribute access would wake lazily loaded modules.
+        if issubclass(type(module), ModuleType):
+            namespace = object.__getattribute__(module, "__dict__")
+            if namespace.get(name) is old:
+                namespace[name] = new

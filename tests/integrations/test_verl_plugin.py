@@ -1,0 +1,65 @@
+"""The entry point, in processes that import verl and nothing of ours."""
+
+import ipaddress
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+MODES = ("vanilla", "dppo_tv", "dppo_kl", "gspo", "cispo", "sapo", "dro", "gpg")
+PRINT_OUR_MODES = """
+from verl.trainer.ppo.core_algos import POLICY_LOSS_REGISTRY
+print(*(name for name in POLICY_LOSS_REGISTRY if name.startswith("rlkernels")))
+"""
+
+
+def python(*arguments, **environment):
+    root = Path(__file__).parents[2]
+    command = [sys.executable, *map(str, arguments)]
+    result = subprocess.run(command, cwd=root, env=os.environ | environment, capture_output=True, text=True)
+    assert result.returncode == 0, result.stderr
+    return result
+
+
+def test_importing_verl_registers_the_losses():
+    result = python("-c", PRINT_OUR_MODES)
+    assert result.stdout.split() == [f"rlkernels_{mode}" for mode in MODES]
+    assert "rlkernels" not in result.stderr
+
+
+def test_a_failure_to_register_is_shown_though_verl_swallows_it():
+    result = python("-c", "import sys; sys.modules['rlkernels.integrations.verl._losses'] = None" + PRINT_OUR_MODES)
+    assert result.stdout.split() == []
+    assert "could not be registered with verl" in result.stderr and "ModuleNotFoundError" in result.stderr
+
+
+@pytest.mark.slow
+def test_external_modules_can_load_the_losses_and_the_swap_while_verl_starts(tmp_path):
+    (tmp_path / "swap.py").write_text("from rlkernels.integrations.verl import *; use_fused_logprobs()")
+    script = f"""import sys; sys.path.append({str(tmp_path)!r}){PRINT_OUR_MODES}
+from verl.workers.engine.fsdp.transformer_impl import logprobs_from_logits
+print(logprobs_from_logits.__module__)
+"""
+    modules = "rlkernels.integrations.verl.plugin,swap"
+    result = python("-c", script, VERL_USE_EXTERNAL_MODULES=modules, VERL_USE_EXTERNAL_PLUGINS="none")
+    *modes, owner = result.stdout.split()
+    assert len(modes) == len(MODES) and owner.startswith("rlkernels.")
+
+
+def test_the_integrations_do_not_import_their_hosts():
+    imports = "import sys, rlkernels.integrations.tinker, rlkernels.integrations.verl"
+    assert python("-c", imports + "; print(*{'ray', 'tinker', 'verl'} & set(sys.modules))").stdout.split() == []
+
+
+def test_the_losses_resolve_and_run_in_a_ray_worker(tmp_path):
+    python("-m", "tests.integrations.ray_cluster", tmp_path / "report.json")
+    report = json.loads((tmp_path / "report.json").read_text())
+    assert report["pid"] != report["driver_pid"] and not report["preloaded"]
+    assert tuple(report["losses"]) == MODES
+    for results in report["losses"].values():
+        assert results["ours"] == pytest.approx(results["verl"], rel=1e-5)
+    assert report["nodes"] == ["127.0.0.1"] and report["addresses"]
+    assert all(ipaddress.ip_address(ip.removeprefix("::ffff:")).is_loopback for ip in report["addresses"])

@@ -1,0 +1,77 @@
+"""Two processes under torchrun, on gloo and loopback."""
+
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+
+import rlkernels as rk
+from rlkernels.diagnostics.drift import analyze_drift
+from tests.integrations.trl.support import assert_close, assert_same_history
+from tests.integrations.trl.two_ranks import SHARDINGS
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("ranks")
+    command = f"-m {__package__}.loopback_torchrun --nproc-per-node 2 -m {__package__}.two_ranks"
+    subprocess.run(
+        [sys.executable, *command.split(), folder],
+        cwd=Path(__file__).parents[3],
+        env=os.environ | {"OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo", "HF_HUB_DISABLE_TELEMETRY": "1"},
+        timeout=300,
+        check=True,
+    )
+    return folder
+
+
+@pytest.fixture(scope="module")
+def ranks(folder):
+    return [torch.load(folder / f"{rank}.pt") for rank in range(2)]
+
+
+def test_two_processes_end_at_stock_weights_with_stock_logs(ranks):
+    for results in ranks:
+        stock, run = results["runs"]
+        assert_close(run["weights"], stock["weights"])
+        assert_same_history(run["history"], stock["history"])
+    assert_close(*(results["runs"][1]["weights"] for results in ranks), tolerance=0)
+
+
+def test_sampler_metrics_pool_as_stock_trls_do(ranks):
+    for results in ranks:
+        assert_close(*results["corrected"])
+
+
+@pytest.mark.parametrize("sharding", SHARDINGS)
+def test_fsdp2_gives_the_mean_of_the_ranks_gradients(ranks, sharding):
+    for results in ranks:
+        assert_close(*results["sharded"][sharding])
+
+
+@pytest.mark.parametrize("step", [2, 4])
+def test_logged_drift_is_that_of_both_ranks_tokens(ranks, folder, step):
+    """Rank 0 also calls `log` alone after step 1, which must neither hang nor cut its window short."""
+    files = [np.load(path) for update in (step - 1, step) for path in folder.rglob(f"call-u{update:02}.npz")]
+    assert len(files) == 4
+    keys = "current_lp", "sampler_lp", "adv", "mask"
+    tokens = (torch.from_numpy(np.concatenate([arrays[key].ravel() for arrays in files])) for key in keys)
+    expected = {"drift/" + name: value for name, value in rk.drift_stats(*tokens).to_dict().items()}
+    assert expected["drift/dppo_masked"] > 0
+    for results in ranks:
+        (line,) = (line for line in results["recorded"]["history"] if line["step"] == step and "loss" in line)
+        assert {name: line[name] for name in expected} == pytest.approx(expected, rel=1e-12)
+
+
+def test_the_ranks_records_do_not_collide(ranks, folder):
+    analysis, history = analyze_drift(folder / "run"), ranks[1]["recorded"]["history"]
+    assert analysis["count_mismatches"] == analysis["warnings"] == [] and analysis["updates_executed"] == 4
+    assert analysis["pooled"]["epoch1_n_loss_tokens"] == sum(line["drift/n_loss_tokens"] for line in history[:2]) / 2
+    episodes = [json.loads(path.read_text()) for path in (folder / "run" / "step_3" / "train").iterdir()]
+    assert len(episodes) == 8
+    assert np.mean([episode["total_reward"] for episode in episodes]) == pytest.approx(history[1]["reward"])

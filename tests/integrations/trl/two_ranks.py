@@ -1,0 +1,96 @@
+"""What each of two ranks does under torchrun. It saves its results in the folder given, for test_distributed.py."""
+
+import sys
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
+from transformers import TrainerCallback
+
+from tests.integrations.trl.support import (
+    HOSTS,
+    make_trainer,
+    micro_batch,
+    ours,
+    run_loss,
+    saved_model,
+    scripted_rollouts,
+)
+
+RUN = {
+    "gradient_accumulation_steps": 2,
+    "num_iterations": 2,
+    "beta": 0.1,
+    "top_entropy_quantile": 0.8,
+    "use_adaptive_entropy": True,
+    "entropy_target": 5.0,
+    "eval_strategy": "steps",
+    "eval_steps": 4,
+}
+RECORDED = {"loss_type": "dppo_tv", "rollout_func": scripted_rollouts, "num_iterations": 2, "logging_steps": 2}
+# Whether the embedding is tied, and the modules that FSDP2 gathers together, besides each layer and the rest.
+SHARDINGS = {
+    "head with the root": (True, []),
+    "head alone": (False, ["lm_head"]),
+    "as Accelerate does": (False, ["model.norm", "lm_head"]),
+    "as Accelerate does when tied": (True, ["model.norm", "model.embed_tokens", "lm_head"]),
+}
+
+
+def trained(trainer):
+    trainer.train()
+    return {"weights": trainer.model.state_dict(), "history": trainer.state.log_history}
+
+
+def recorded(folder):
+    class LogsOnOneRank(TrainerCallback):
+        def on_step_end(self, args, state, control, **_):
+            if state.is_world_process_zero and state.global_step == 1:
+                trainer.log({"own": 1.0})
+
+    trainer = make_trainer(ours, record_dir=str(folder), **RECORDED)
+    trainer.add_callback(LogsOnOneRank())
+    return trained(trainer)
+
+
+def own_batch(trainer):
+    return micro_batch(trainer, lengths=(2, 0, 4, 4, 1, 3)) if dist.get_rank() else micro_batch(trainer)
+
+
+def corrected(host):
+    trainer = make_trainer(host, vllm_importance_sampling_mode="token_mask", vllm_importance_sampling_clip_max=1.2)
+    trainer.use_vllm = True
+    return run_loss(trainer, own_batch(trainer))
+
+
+def sharded(tied, group):
+    """Our gradients under FSDP2, and the mean over the ranks of stock TRL's without it."""
+    stock, trainer = (make_trainer(host, saved_model(tie_word_embeddings=tied)) for host in HOSTS)
+    inputs = own_batch(stock)
+    expected = run_loss(stock, inputs)[1]
+    for gradient in expected.values():
+        dist.all_reduce(gradient.div_(2))
+    model, mesh = trainer.model, init_device_mesh("cpu", (2,))
+    for unit in (*model.model.layers, [model.get_submodule(name) for name in group], model):
+        if unit:
+            fully_shard(unit, mesh=mesh)
+    run_loss(trainer, inputs)  # the second pass shows whether the first left the shards in order
+    model.zero_grad()
+    return {name: gradient.full_tensor() for name, gradient in run_loss(trainer, inputs)[1].items()}, expected
+
+
+if __name__ == "__main__":
+    folder = Path(sys.argv[1])
+    # Once the ranks have met, save_pretrained writes on the first alone.
+    for tied in (False, True):
+        saved_model(tie_word_embeddings=tied)
+    results = {
+        "runs": [trained(make_trainer(host, **RUN)) for host in HOSTS],
+        "recorded": recorded(folder / "run"),
+        "corrected": [corrected(host) for host in HOSTS],
+        "sharded": {name: sharded(*layout) for name, layout in SHARDINGS.items()},
+    }
+    torch.save(results, folder / f"{dist.get_rank()}.pt")
+    dist.destroy_process_group()
