@@ -1,0 +1,196 @@
+"""Temperature scaling (arXiv 1706.04599), then split conformal prediction (arXiv 2107.07511)."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from fractions import Fraction
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from rlkernels.diagnostics.json_files import brief
+from rlkernels.objectives import check_number
+from rlkernels.serving.files import check_format, finite_number
+
+UNSURE = "unsure"
+TEMPERATURE_RANGE = (0.01, 1000.0)
+_VERSION = 1
+_BISECTIONS = 60
+
+
+@dataclass(frozen=True)
+class ConformalCalibrator:
+    """Turns logits into probabilities, and into the set of labels with 1 − p ≤ `q_hat`.
+
+    `fallback_to_top` makes the top label the status of an empty set. `alpha` records what `fit` was asked for.
+    """
+
+    labels: Sequence[str]
+    temperature: float
+    q_hat: float
+    fallback_to_top: bool = field(default=False, kw_only=True)
+    alpha: float | None = field(default=None, kw_only=True)
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "labels", checked_labels(self.labels))
+        check_number("temperature", self.temperature, finite=True)
+        check_number("q_hat", self.q_hat, or_equal=True)
+        if self.q_hat > 1:
+            raise ValueError(f"q_hat must be at most 1; got {self.q_hat!r}")
+        if not isinstance(self.fallback_to_top, bool):
+            raise TypeError(f"fallback_to_top must be true or false; got {brief(self.fallback_to_top)}")
+        if self.alpha is not None:
+            _check_alpha(self.alpha)
+
+    @classmethod
+    def fit(
+        cls,
+        labels: Sequence[str],
+        logits: Any,
+        targets: Any,
+        *,
+        alpha: float = 0.1,
+        holdout: tuple[Any, Any] | None = None,
+        seed: int = 0,
+        fallback_to_top: bool = False,
+    ) -> "ConformalCalibrator":
+        """A calibrator whose set holds the true label of a new example with probability at least 1 − `alpha`.
+
+        Args:
+            labels: the names, in the order of the logits.
+            logits: `[N, labels]`, of examples that the model was not trained on.
+            targets: their true labels, as names or as indices.
+            holdout: other `(logits, targets)`, for the threshold. By default a random half, drawn with `seed`, is
+                set aside: a threshold from the examples that chose the temperature would void the guarantee.
+        """
+        labels = checked_labels(labels)
+        _check_alpha(alpha)
+        logits, targets = _examples(labels, logits, targets)
+        if holdout is None:
+            order = torch.randperm(len(logits), generator=torch.Generator().manual_seed(seed))
+            kept, held = order[: len(order) // 2], order[len(order) // 2 :]
+            logits, targets, holdout = logits[kept], targets[kept], (logits[held], targets[held])
+        held_logits, held_targets = _examples(labels, *holdout)
+        rank = _conformal_rank(len(held_logits), alpha)
+        temperature = _fit_temperature(logits, targets)
+        scores = 1 - _probabilities(held_logits, temperature).gather(1, held_targets[:, None])[:, 0]
+        return cls(
+            labels, temperature, scores.kthvalue(rank).values.item(), fallback_to_top=fallback_to_top, alpha=alpha
+        )
+
+    def predict_detailed(self, logits: Any) -> list[dict[str, Any]]:
+        """For each row of `[N, labels]` or `[labels]`: `probabilities`, `prediction_set`, `status`, `raw_label` and
+        `fallback_used`."""
+        rows = _as_rows(logits, len(self.labels))
+        probabilities = _probabilities(rows, self.temperature).tolist()
+        return [self._predict(*row) for row in zip(probabilities, rows.argmax(1).tolist(), strict=True)]
+
+    def _predict(self, probabilities: list[float], top: int) -> dict[str, Any]:
+        by_label = dict(zip(self.labels, probabilities, strict=True))
+        members = [label for label, p in by_label.items() if 1 - p <= self.q_hat]
+        fallback_used = self.fallback_to_top and not members
+        candidates = [self.labels[top]] if fallback_used else members
+        return {
+            "probabilities": by_label,
+            "prediction_set": members,
+            "status": candidates[0] if len(candidates) == 1 else UNSURE,
+            "raw_label": self.labels[top],
+            "fallback_used": fallback_used,
+        }
+
+    def to_dict(self) -> dict[str, Any]:
+        """The contents of calibration.json."""
+        return {
+            "version": _VERSION,
+            "labels": list(self.labels),
+            "temperature": float(self.temperature),
+            "q_hat": float(self.q_hat),
+            "fallback_to_top": self.fallback_to_top,
+            "alpha": None if self.alpha is None else float(self.alpha),
+        }
+
+    @classmethod
+    def from_dict(cls, values: Mapping[str, Any]) -> "ConformalCalibrator":
+        check_format(values, _VERSION, ("labels", "temperature", "q_hat", "fallback_to_top", "alpha"))
+        fallback_to_top, alpha = values.get("fallback_to_top"), values.get("alpha")
+        return cls(
+            checked_labels(values.get("labels")),
+            finite_number("temperature", values.get("temperature")),
+            finite_number("q_hat", values.get("q_hat")),
+            fallback_to_top=False if fallback_to_top is None else fallback_to_top,
+            alpha=None if alpha is None else finite_number("alpha", alpha),
+        )
+
+
+def checked_labels(labels: object) -> tuple[str, ...]:
+    if not isinstance(labels, list | tuple) or not all(isinstance(label, str) and label.strip() for label in labels):
+        raise TypeError(f"labels must be a list of names; got {brief(labels)}")
+    if len(set(labels)) != len(labels) or len(labels) < 2:
+        raise ValueError(f"labels must be two or more different names; got {brief(labels)}")
+    return tuple(labels)
+
+
+def label_index(labels: Sequence[str], target: object) -> int:
+    if isinstance(target, str) and target in labels:
+        return labels.index(target)
+    if isinstance(target, int | float) and not isinstance(target, bool) and target in range(len(labels)):
+        index = int(target)
+        if str(index) in labels and labels[index] != str(index):
+            raise ValueError(f"the label {index} could be a name or an index; write the name, in quotes")
+        return index
+    raise ValueError(
+        f"the label must be one of {', '.join(labels)}, or an index from 0 to {len(labels) - 1}; got {brief(target)}"
+    )
+
+
+def _check_alpha(alpha: float) -> None:
+    check_number("alpha", alpha)
+    if alpha >= 1:
+        raise ValueError(f"alpha must be less than 1; got {alpha!r}")
+
+
+def _as_rows(logits: Any, n_labels: int) -> Tensor:
+    rows = torch.as_tensor(logits, dtype=torch.float64).detach()
+    if rows.dim() not in (1, 2) or rows.shape[-1] != n_labels:
+        raise ValueError(f"logits must have the shape [N, {n_labels}], a column a label; got {list(rows.shape)}")
+    rows = rows.reshape(-1, n_labels)
+    if len(bad_rows := (~rows.isfinite().all(1)).nonzero()):
+        raise ValueError(f"logits must be finite; row {bad_rows[0].item()} is not")
+    return rows
+
+
+def _examples(labels: Sequence[str], logits: Any, targets: Any) -> tuple[Tensor, Tensor]:
+    rows = _as_rows(logits, len(labels)).cpu()
+    if len(targets) != len(rows):
+        raise ValueError(f"there must be one true label for each of the {len(rows)} rows of logits; got {len(targets)}")
+    if isinstance(targets, Tensor):
+        targets = targets.tolist()
+    indices = [label_index(labels, target.item() if hasattr(target, "item") else target) for target in targets]
+    return rows, torch.tensor(indices, dtype=torch.long)
+
+
+def _probabilities(logits: Tensor, temperature: float) -> Tensor:
+    return (logits / temperature).softmax(-1)
+
+
+def _conformal_rank(n_examples: int, alpha: float) -> int:
+    """⌈(n + 1)(1 − α)⌉ in exact arithmetic: in floats, 10 × (1 − 0.7) is above 3."""
+    coverage = 1 - Fraction(str(alpha))
+    if (rank := math.ceil((n_examples + 1) * coverage)) > n_examples:
+        needed = math.ceil(coverage / (1 - coverage))
+        raise ValueError(f"alpha={alpha} needs {needed} or more examples in the threshold's split; it has {n_examples}")
+    return rank
+
+
+def _fit_temperature(logits: Tensor, targets: Tensor) -> float:
+    """Minimises the negative log-likelihood. It is convex in 1/T, so the sign of its slope is enough."""
+    if not len(logits):
+        raise ValueError("the temperature's split has no example")
+    margins = logits - logits.gather(1, targets[:, None])
+    low, high = TEMPERATURE_RANGE
+    for _ in range(_BISECTIONS):
+        middle = math.sqrt(low * high)
+        too_sharp = (_probabilities(margins, middle) * margins).sum() > 0
+        low, high = (middle, high) if too_sharp else (low, middle)
+    return high

@@ -1,0 +1,147 @@
+"""Loads a model folder without running its code or unpickling anything."""
+
+import hashlib
+import os
+import re
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from rlkernels.diagnostics.errors import InputError
+from rlkernels.diagnostics.json_files import brief
+from rlkernels.diagnostics.paths import user_path
+from rlkernels.objectives import check_choice
+from rlkernels.serving import files
+from rlkernels.serving.extra import require
+
+DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
+DEFAULT_MAX_TOKENS = 16_384
+_WEIGHTS_FILE = "model.safetensors"
+_SHARD_INDEX_FILE = "model.safetensors.index.json"
+_HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
+_OWN_LOADER = "a classifier with its own loader plugs in through logits_fn"
+
+
+def find_folder(path: str | os.PathLike[str], *, with_weights: bool) -> Path:
+    """The folder itself, or the local copy of a model on the hub."""
+    if (folder := user_path(path)).is_dir():
+        return folder
+    if not isinstance(path, str) or folder.exists() or not _HUB_NAME.fullmatch(path):
+        raise InputError(f"{path} is not a folder")
+    wanted = ["*.json", "*.txt", "*.model", *(["model*.safetensors"] if with_weights else [])]
+    hub = require("huggingface_hub")
+    try:
+        return Path(hub.snapshot_download(path, allow_patterns=wanted, ignore_patterns=["*/*"]))
+    except (OSError, ValueError) as error:
+        raise InputError(f"{path} is not a folder, and the hub did not give it: {_first_line(error)}") from error
+
+
+def task_of(folder: Path) -> str:
+    """`verify` for a sequence classifier, `score` for a causal language model."""
+    if (folder / "adapter_config.json").exists():
+        raise InputError(f"{folder} holds an adapter; merge it into its model, or note that {_OWN_LOADER}")
+    if not (folder / files.CONFIG_FILE).exists():
+        raise InputError(f"{folder} has no {files.CONFIG_FILE}")
+    config = files.read_object(folder / files.CONFIG_FILE)
+    architectures = set(config.get("architectures") or ())
+    if any(name.endswith("ForSequenceClassification") for name in architectures):
+        if config.get("problem_type") not in (None, "single_label_classification"):
+            raise InputError(f"{folder} is a model for {config['problem_type']}; Verify needs one true label a request")
+        return "verify"
+    if architectures & set(
+        require("transformers").models.auto.modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.values()
+    ):
+        return "score"
+    raise InputError(
+        f"{folder} must hold a sequence classifier or a causal language model that Transformers knows, but its "
+        f"architectures are {sorted(architectures)}; {_OWN_LOADER}"
+    )
+
+
+def load_model(folder: Path, task: str, device: str | torch.device | None, dtype: str | torch.dtype | None) -> Any:
+    transformers = require("transformers")
+    device = _checked_device(device)
+    if dtype is None:
+        # Most CPUs emulate 16-bit products, slowly.
+        dtype = torch.float32 if device.type == "cpu" else "auto"
+    elif dtype not in DTYPES.values():
+        check_choice("dtype", str(dtype), DTYPES)
+        dtype = DTYPES[str(dtype)]
+    _weight_files(folder)
+    loader = transformers.AutoModelForCausalLM if task == "score" else transformers.AutoModelForSequenceClassification
+    version = tuple(int(part) for part in transformers.__version__.split(".")[:2])
+    options = {"dtype" if version >= (4, 56) else "torch_dtype": dtype}
+    try:
+        model, report = loader.from_pretrained(
+            folder, use_safetensors=True, trust_remote_code=False, output_loading_info=True, **options
+        )
+    except (OSError, ValueError, RuntimeError, require("safetensors").SafetensorError) as error:
+        raise InputError(f"{folder} could not be loaded: {_first_line(error)}") from error
+    if missing := sorted(report["missing_keys"]):
+        raise InputError(f"{folder} lacks weights, which would be random: {brief(missing)}; {_OWN_LOADER}")
+    return model.to(device).eval()
+
+
+def token_limit(requested: int | None, tokenizer_limit: int | None, model: Any = None) -> int:
+    limits = [tokenizer_limit, None if model is None else _position_limit(model)]
+    own = min((limit for limit in limits if limit is not None and limit > 0), default=None)
+    if requested is None:
+        return min(DEFAULT_MAX_TOKENS, own or DEFAULT_MAX_TOKENS)
+    if type(requested) is not int or requested < 1:
+        raise InputError(f"max_tokens must be a whole number, 1 or more; got {requested!r}")
+    if own is not None and requested > own:
+        raise InputError(f"max_tokens is {requested:,}, but the model takes at most {own:,} tokens")
+    return requested
+
+
+def manifest_sha256(folder: Path) -> str | None:
+    path = folder / files.MANIFEST_FILE
+    digest = files.read_object(path).get("weights_sha256") if path.exists() else None
+    if digest is not None and not (isinstance(digest, str) and re.fullmatch("[0-9a-fA-F]{64}", digest)):
+        raise InputError(f"{path}: weights_sha256 must be 64 hexadecimal digits; got {brief(digest)}")
+    return digest
+
+
+def weights_sha256(folder: Path) -> str:
+    """Of the weights' file, or of its shards joined in the order of their names."""
+    digest = hashlib.sha256()
+    for path in _weight_files(folder):
+        with path.open("rb") as stream:
+            while block := stream.read(2**20):
+                digest.update(block)
+    return digest.hexdigest()
+
+
+def _weight_files(folder: Path) -> list[Path]:
+    if (folder / _WEIGHTS_FILE).exists():
+        return [folder / _WEIGHTS_FILE]
+    if not (folder / _SHARD_INDEX_FILE).exists():
+        raise InputError(f"{folder} has no {_WEIGHTS_FILE}; pickled weights are never loaded")
+    names = sorted(set(files.read_object(folder / _SHARD_INDEX_FILE).get("weight_map", {}).values()))
+    # Transformers would unpickle any other shard that the index names.
+    if not names or not all(name.endswith(".safetensors") for name in names):
+        raise InputError(f"{folder / _SHARD_INDEX_FILE} must name .safetensors files; pickled weights are never loaded")
+    return [folder / name for name in names]
+
+
+def _position_limit(model: Any) -> int | None:
+    # RoBERTa and its kin number their positions from after the padding's.
+    positions = getattr(getattr(model.base_model, "embeddings", None), "position_embeddings", None)
+    if isinstance(positions, torch.nn.Embedding) and positions.padding_idx is not None:
+        return positions.num_embeddings - positions.padding_idx - 1
+    config = model.config.get_text_config()
+    return getattr(config, "max_position_embeddings", None) or getattr(config, "max_seq_len", None)
+
+
+def _checked_device(device: str | torch.device | None) -> torch.device:
+    if device is None:
+        return torch.device("cuda" if torch.cuda.is_available() else "cpu")
+    try:
+        return torch.empty(0, device=device).device
+    except (RuntimeError, AssertionError) as error:
+        raise InputError(f"the device {device!r} cannot be used: {_first_line(error)}") from error
+
+
+def _first_line(error: Exception) -> str:
+    return str(error).strip().partition("\n")[0]

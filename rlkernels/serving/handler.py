@@ -1,0 +1,154 @@
+"""`EndpointHandler`: builds the task that fits a model folder, and answers requests with it."""
+
+import os
+import threading
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from rlkernels.diagnostics.errors import InputError
+from rlkernels.diagnostics.paths import user_path
+from rlkernels.serving import checkpoint, files
+from rlkernels.serving.calibration import ConformalCalibrator, checked_labels
+from rlkernels.serving.canary import DEFAULT_DELTA, Task, record, replay
+from rlkernels.serving.fields import BadRequest, unwrap
+from rlkernels.serving.language_model import LanguageModel
+from rlkernels.serving.score import Score
+from rlkernels.serving.tokenizer import TextTokenizer
+from rlkernels.serving.verify import LogitsFunction, Verify, classifier_logits
+
+_Path = str | os.PathLike[str]
+
+
+class EndpointHandler:
+    """A handler for Hugging Face Inference Endpoints: Verify for a sequence classifier, Score for a causal LM.
+
+    Args:
+        path: a model's folder, or its name on the hub.
+        logits_fn: replaces the loader and the classifier. It gets a dict of `policy`, `evidence` and `claim`, with
+            `input_ids` if the folder has a tokenizer, and returns the logits or `{"logits", "input_tokens"}`.
+        labels: the names of the logits, where neither config.json nor calibration.json has them.
+        calibration: a file to read in place of the folder's calibration.json.
+        canary: a file to replay in place of the folder's canary.json.
+        device: by default the GPU, if there is one.
+        dtype: by default the checkpoint's on a GPU, and float32 on a CPU.
+        max_tokens: by default 16,384, or the model's own limit if that is lower.
+    """
+
+    def __init__(
+        self,
+        path: _Path,
+        *,
+        logits_fn: LogitsFunction | None = None,
+        labels: Sequence[str] | None = None,
+        calibration: _Path | None = None,
+        canary: _Path | None = None,
+        device: str | torch.device | None = None,
+        dtype: str | torch.dtype | None = None,
+        max_tokens: int | None = None,
+    ) -> None:
+        name, folder = os.fspath(path), checkpoint.find_folder(path, with_weights=logits_fn is None)
+        calibration = _given_or_found(calibration, folder / files.CALIBRATION_FILE)
+        if logits_fn is None:
+            task = checkpoint.task_of(folder)
+            if task == "score" and (calibration or labels) is not None:
+                raise InputError(f"{calibration or 'labels'} is for a classifier, and {name} is a language model")
+            model = checkpoint.load_model(folder, task, device, dtype)
+        elif not callable(logits_fn):
+            raise TypeError(f"logits_fn must be a function; got {type(logits_fn).__name__}")
+        elif device is not None or dtype is not None:
+            raise InputError("device and dtype have no effect on logits_fn, which brings its own model")
+        else:
+            task, model = "verify", None
+        tokenizer = TextTokenizer.find(folder)
+        self._max_tokens = checkpoint.token_limit(max_tokens, tokenizer.limit if tokenizer else None, model)
+
+        self._task: Task
+        if task == "score":
+            self._task = Score(name, LanguageModel(model, self._max_tokens), tokenizer, self._max_tokens)
+        else:
+            digest, calibrator = checkpoint.manifest_sha256(folder), _read_calibrator(calibration)
+            if logits_fn is None:
+                if tokenizer is None:
+                    raise InputError(f"{folder} has no tokenizer")
+                logits_fn, digest = classifier_logits(model), digest or checkpoint.weights_sha256(folder)
+            labels = _agreed_labels(labels, calibrator, folder, model)
+            identity = {"model": name, "weights_sha256": digest}
+            self._task = Verify(identity, logits_fn, tokenizer, self._max_tokens, labels, calibrator)
+
+        # Neither a fast tokenizer nor every model may be called from two threads at once.
+        self._lock = threading.Lock()
+        if canary := _given_or_found(canary, folder / files.CANARY_FILE):
+            with torch.inference_mode():
+                replay(canary, self._task)
+
+    @property
+    def task(self) -> str:
+        """`verify` or `score`."""
+        return self._task.name
+
+    @property
+    def max_tokens(self) -> int:
+        return self._max_tokens
+
+    def __call__(self, data: Any) -> Any:
+        """A JSON-ready reply, which for a bad request is `{"error": ...}`. A fault of the model is raised."""
+        try:
+            with self._lock, torch.inference_mode():
+                return self._task(unwrap(data))
+        except BadRequest as error:
+            return {"error": str(error)}
+
+    def write_canary(
+        self, path: _Path, requests: Iterable[Any], *, delta: float = DEFAULT_DELTA, metric: str = "tv"
+    ) -> None:
+        """Saves this model's answers to `requests` as the reference that later start-ups must stay within δ of."""
+        with self._lock, torch.inference_mode():
+            record(user_path(path), self._task, requests, delta, metric)
+
+
+def _given_or_found(given: _Path | None, default: Path) -> Path | None:
+    if given is not None:
+        return user_path(given)
+    # A broken link must fail the start, not switch a check off.
+    return default if os.path.lexists(default) else None
+
+
+def _read_calibrator(path: Path | None) -> ConformalCalibrator | None:
+    if path is None:
+        return None
+    values = files.read_object(path)
+    with files.naming(path):
+        return ConformalCalibrator.from_dict(values)
+
+
+def _agreed_labels(
+    given: Sequence[str] | None, calibrator: ConformalCalibrator | None, folder: Path, model: Any
+) -> tuple[str, ...]:
+    """Every source of names must agree, since labels in another order would turn verdicts round unnoticed."""
+    configured = files.configured_labels(folder)
+    if model is not None:
+        configured = configured or _placeholders(model.config.num_labels)
+    sources = {"labels": given, "the calibration": calibrator.labels if calibrator else None}
+    if configured and (configured != _placeholders(len(configured)) or not any(sources.values())):
+        sources[files.CONFIG_FILE] = configured
+    named = {}
+    for source, labels in sources.items():
+        if labels is not None:
+            with files.naming(source):
+                named[source] = checked_labels(labels)
+    if not named:
+        raise InputError(f"logits_fn needs labels: give labels=, or put a {files.CALIBRATION_FILE} in {folder}")
+    agreed, *others = set(named.values())
+    if others:
+        raise InputError("the labels differ: " + "; ".join(f"{key} has {list(names)}" for key, names in named.items()))
+    if model is not None and len(agreed) != model.config.num_labels:
+        raise InputError(f"the model gives {model.config.num_labels} logits, but the labels are {list(agreed)}")
+    return agreed
+
+
+def _placeholders(count: int) -> list[str]:
+    """What Transformers calls labels that nobody has named."""
+    return [f"LABEL_{index}" for index in range(count)]

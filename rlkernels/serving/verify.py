@@ -1,0 +1,101 @@
+"""Verify: does the evidence support the claim under the policy?"""
+
+import operator
+import time
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from rlkernels.serving.calibration import ConformalCalibrator
+from rlkernels.serving.fields import Fields, check_length
+from rlkernels.serving.tokenizer import TextTokenizer
+
+LogitsFunction = Callable[[dict[str, Any]], Any]
+
+_FIELDS = ("policy", "evidence", "claim")
+_ALL_FIELDS = "policy, evidence and claim"
+_UNCALIBRATED = "uncalibrated: there is no calibration.json, so status is the top label and has no coverage guarantee"
+
+
+def classifier_logits(model: Any) -> LogitsFunction:
+    """The default `logits_fn`: the model on whatever its tokenizer gave."""
+
+    def logits(request: dict[str, Any]) -> Tensor:
+        encoding = {key: ids for key, ids in request.items() if key not in _FIELDS}
+        return model(**{key: torch.tensor([ids], device=model.device) for key, ids in encoding.items()}).logits
+
+    return logits
+
+
+class Verify:
+    name = "verify"
+    canary_key = "logits"
+
+    def __init__(
+        self,
+        identity: Mapping[str, str | None],
+        logits_fn: LogitsFunction,
+        tokenizer: TextTokenizer | None,
+        max_tokens: int,
+        labels: Sequence[str],
+        calibrator: ConformalCalibrator | None,
+    ) -> None:
+        self._identity, self._logits_fn, self._tokenizer, self._max_tokens = identity, logits_fn, tokenizer, max_tokens
+        self._calibrated = calibrator is not None
+        self._calibrator = calibrator or ConformalCalibrator(labels, temperature=1.0, q_hat=0.0)
+
+    def __call__(self, inputs: Any) -> dict[str, Any]:
+        fields = Fields(inputs, _FIELDS)
+        texts = {key: fields.text(key) for key in _FIELDS}
+        encoding = self._encode(**texts)
+        n_tokens = len(encoding["input_ids"]) if encoding else None
+        check_length(_ALL_FIELDS, n_tokens or 0, self._max_tokens)
+
+        start = time.perf_counter()
+        result = self._logits_fn({**texts, **encoding})
+        if isinstance(result, Mapping):
+            result, n_tokens = result["logits"], result.get("input_tokens", n_tokens)
+            n_tokens = None if n_tokens is None else operator.index(n_tokens)
+            check_length(_ALL_FIELDS, n_tokens or 0, self._max_tokens)
+        logits = self._checked(result)
+        elapsed = time.perf_counter() - start
+
+        return {
+            **self._identity,
+            "logits": logits.tolist(),
+            **self._predict(logits),
+            "usage": {"input_tokens": n_tokens, "generated_tokens": 0},
+            "timing_ms": {"model": 1e3 * elapsed},
+        }
+
+    @staticmethod
+    def as_topk_logprobs(values: Tensor) -> Tensor:
+        return values.log_softmax(-1)
+
+    def _encode(self, policy: str, evidence: str, claim: str) -> dict[str, Any]:
+        if self._tokenizer is None:
+            return {}
+        premise = f"{policy}\n\n{evidence}"
+        if self._tokenizer.separates_pairs:
+            return self._tokenizer.encode(premise, claim)
+        return self._tokenizer.encode(f"{premise}\n\n{claim}")
+
+    def _checked(self, result: Any) -> Tensor:
+        """A bad result is the server's fault and not the client's, so it is raised."""
+        logits, n_labels = torch.as_tensor(result, dtype=torch.float64, device="cpu"), len(self._calibrator.labels)
+        if logits.shape not in ((n_labels,), (1, n_labels)):
+            raise RuntimeError(
+                f"the model must give {n_labels} logits, one a label; got the shape {list(logits.shape)}"
+            )
+        if not logits.isfinite().all():
+            raise RuntimeError("the model gave logits that are not finite")
+        return logits.flatten()
+
+    def _predict(self, logits: Tensor) -> dict[str, Any]:
+        [prediction] = self._calibrator.predict_detailed(logits)
+        if self._calibrated:
+            return {**prediction, "calibrated": True}
+        top = prediction["raw_label"]
+        return {**prediction, "prediction_set": [top], "status": top, "calibrated": False, "warning": _UNCALIBRATED}

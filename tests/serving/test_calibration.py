@@ -1,0 +1,161 @@
+import json
+import math
+
+import numpy as np
+import pytest
+import torch
+
+from rlkernels.cli import main
+from rlkernels.serving import ConformalCalibrator, EndpointHandler
+from tests.serving.support import LABELS, REQUEST, VERSION_1
+
+
+def examples(count, seed=0):
+    """A model that is overconfident by a factor of 3."""
+    generator = torch.Generator().manual_seed(seed)
+    honest = 2 * torch.randn(count, 3, generator=generator)
+    return 3 * honest, torch.multinomial(honest.softmax(1), 1, generator=generator)[:, 0]
+
+
+def records(count=60, seed=0):
+    logits, targets = examples(count, seed)
+    return [{"logits": row, "label": LABELS[t]} for row, t in zip(logits.tolist(), targets, strict=True)]
+
+
+def as_lines(rows, end="\n"):
+    return "".join(json.dumps(row) + end for row in rows)
+
+
+def coverage(calibrator, logits, targets):
+    predictions = calibrator.predict_detailed(logits)
+    return np.mean([LABELS[t] in p["prediction_set"] for p, t in zip(predictions, targets.tolist(), strict=True)])
+
+
+def calibrate(path, *options):
+    output = path.with_name("calibration.json")
+    status = main(["calibrate", str(path), "--labels", *LABELS, "--output", str(output), *map(str, options)])
+    return status, ConformalCalibrator.from_dict(json.loads(output.read_text())) if output.exists() else None
+
+
+@pytest.mark.parametrize("dtype", [torch.float64, torch.float32, torch.bfloat16])
+def test_probabilities_bit_for_bit(dtype):
+    logits = examples(200)[0].to(dtype)
+    calibrator = ConformalCalibrator(LABELS, 1.37, 0.5)
+    predictions = calibrator.predict_detailed(logits)
+    assert [list(p["probabilities"].values()) for p in predictions] == (logits.double() / 1.37).softmax(-1).tolist()
+    assert calibrator.predict_detailed(logits[7].tolist()) == [predictions[7]]
+
+
+@pytest.mark.parametrize(
+    ("logits", "q_hat", "fallback", "members", "status", "used"),
+    [
+        ([0, 9, 0], 0.5, True, ["entailment"], "entailment", False),
+        ([0, -999, 0], 0.5, True, ["contradiction", "neutral"], "unsure", False),
+        ([0, -999, 0], math.nextafter(0.5, 0), False, [], "unsure", False),
+        ([0, 0, 0.1], 0.5, True, [], "neutral", True),
+    ],
+)
+def test_sets(logits, q_hat, fallback, members, status, used):
+    [prediction] = ConformalCalibrator(LABELS, 1, q_hat, fallback_to_top=fallback).predict_detailed(logits)
+    assert (prediction["prediction_set"], prediction["status"], prediction["fallback_used"]) == (members, status, used)
+
+
+def test_temperature_and_threshold_come_from_separate_splits():
+    first, (logits, targets) = examples(4000), examples(9, seed=1)
+    calibrator = ConformalCalibrator.fit(LABELS, *first, holdout=(logits, targets), alpha=0.7)
+    assert calibrator.temperature == pytest.approx(3, rel=0.06)
+    assert ConformalCalibrator.fit(LABELS, *first, holdout=examples(50, 2)).temperature == calibrator.temperature
+    scores = 1 - (logits.double() / calibrator.temperature).softmax(1)[range(9), targets]
+    assert calibrator.q_hat == sorted(scores.tolist())[2]  # ⌈10 × 0.3⌉ = 3
+
+
+def test_mean_coverage_with_few_examples():
+    """19 threshold examples cover 18/20 on average; a rank that is off by one gives 0.85 or 0.95."""
+    fits = [ConformalCalibrator.fit(LABELS, *examples(38, seed)) for seed in range(150)]
+    mean = np.mean([coverage(fit, *examples(100, 1000 + seed)) for seed, fit in enumerate(fits)])
+    assert mean == pytest.approx(0.9, abs=0.02)
+
+
+@pytest.mark.parametrize("alpha", [0.05, 0.2])
+def test_coverage_of_the_command(tmp_path, alpha):
+    logits, targets = examples(6000)
+    np.savez(tmp_path / "saved.npz", logits=logits.numpy(), labels=targets.numpy())
+    _, calibrator = calibrate(tmp_path / "saved.npz", "--alpha", alpha)
+    assert calibrator == ConformalCalibrator.fit(LABELS, logits, targets, alpha=alpha)
+    assert coverage(calibrator, *examples(10_000, seed=1)) == pytest.approx(1 - alpha, abs=0.025)
+
+
+def test_the_handler_uses_what_the_command_wrote(folder, tmp_path):
+    for seed, name in enumerate("ab"):
+        (tmp_path / name).write_text(as_lines(records(seed=seed)))
+    options = ["--model", str(folder), "--holdout", str(tmp_path / "b"), "--fallback-to-top"]
+    assert main(["calibrate", str(tmp_path / "a"), *options]) == 0
+    expected = ConformalCalibrator.fit(LABELS, *examples(60), holdout=examples(60, 1), fallback_to_top=True)
+    assert json.loads((folder / "calibration.json").read_text()) == expected.to_dict()
+    reply = EndpointHandler(folder)(REQUEST)
+    assert reply.items() >= {**expected.predict_detailed(reply["logits"])[0], "calibrated": True}.items()
+
+
+@pytest.mark.parametrize(
+    "data",
+    [
+        as_lines(records(), "\r\n\r\n").encode("utf-8-sig"),
+        as_lines(records(), "\r").encode("utf-16"),
+        json.dumps(records(), indent=2).encode(),
+        as_lines({**row, "label": float(LABELS.index(row["label"])), "id": 1} for row in records()).encode(),
+    ],
+    ids=["windows", "utf-16", "array", "indices"],
+)
+def test_forms_of_the_file(tmp_path, data):
+    (tmp_path / "saved").write_bytes(data)
+    assert calibrate(tmp_path / "saved") == (0, ConformalCalibrator.fit(LABELS, *examples(60)))
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("", "no examples"),
+        (as_lines(records(10)), "needs 9 or more examples in the threshold's split; it has 5"),
+        (as_lines(records())[:-9], "line 60: cut off"),
+        ('{"logits": [1, NaN, 0], "label": 0}', "line 1: logits[1] must be a finite number"),
+        ('{"logits": [1, 0], "label": 0}', "logits has length 2, but there are 3 labels"),
+        ('{"logits": [1, 0, 0], "label": -1}', "an index from 0 to 2; got -1"),
+        ('[{"logits": [1, 0, 0], "label": "yes"}]', "item 0: the label must be one of"),
+        ("PK\3\4 cut", "cut off or damaged"),
+    ],
+    ids=range(8),
+)
+def test_bad_files(tmp_path, capsys, text, message):
+    (tmp_path / "saved").write_text(text)
+    assert calibrate(tmp_path / "saved") == (2, None)
+    assert message in capsys.readouterr().err
+
+
+def test_pickled_arrays_and_a_reused_split_are_refused(tmp_path, capsys):
+    np.savez(tmp_path / "saved.npz", logits=np.zeros((1, 3)), labels=np.array([0], dtype=object))
+    assert calibrate(tmp_path / "saved.npz") == (2, None)
+    (path := tmp_path / "saved").write_text(as_lines(records()))
+    assert calibrate(path, "--holdout", path) == (2, None)
+    assert "other examples" in capsys.readouterr().err
+
+
+def test_a_number_that_is_both_a_name_and_an_index():
+    with pytest.raises(ValueError, match="could be a name or an index"):
+        ConformalCalibrator.fit(["1", "2", "3"], torch.zeros(20, 3), [1] * 20)
+
+
+def test_version_1():
+    stored = json.loads((VERSION_1 / "calibration.json").read_text())
+    calibrator = ConformalCalibrator.from_dict(stored)
+    assert calibrator == ConformalCalibrator(LABELS, 1.5, 0.625, alpha=0.1)
+    assert calibrator.to_dict() == stored
+
+
+@pytest.mark.parametrize(
+    "change",
+    [{"version": 2}, {"temperature": 0}, {"q_hat": 1.5}, {"q_hat": None}, {"labels": ["a", "a"]}, {"qhat": 0.1}],
+    ids=str,
+)
+def test_bad_calibration(change):
+    with pytest.raises(ValueError, match=next(iter(change))):
+        ConformalCalibrator.from_dict({**ConformalCalibrator(LABELS, 1, 0.5).to_dict(), **change})
