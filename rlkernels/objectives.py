@@ -1,6 +1,7 @@
 """Objectives and the KL penalty: their parameters and the validation of those. Formulas: docs/objectives.md."""
 
 import math
+import reprlib
 from abc import ABC, abstractmethod
 from collections.abc import Collection
 from dataclasses import dataclass
@@ -9,6 +10,8 @@ from typing import NamedTuple
 
 KL_ESTIMATORS = ("k1", "k2", "k3", "k3_ratio")
 _DEFAULT_DELTA = {"tv": 0.15, "kl": 0.05}
+# Kernels round their parameters to float32, and take 4/x of some. Past these, that would give 0 or infinity.
+_SMALLEST, _LARGEST = 1e-37, 1e38
 
 
 class Rule(NamedTuple):
@@ -29,9 +32,11 @@ def check_number(name: str, value: float, *, above: float = 0.0, or_equal: bool 
         raise TypeError(f"{name} must be a number; got {type(value).__name__}")
     # Plain comparisons refuse NaN, and torch.compile guards on their outcome rather than on the value.
     in_range = value >= above if or_equal else value > above
-    if not in_range or (finite and not value < 1e38):
+    if not in_range or (finite and value > _LARGEST and value == math.inf):
         bound = f"at least {above:g}" if or_equal else f"greater than {above:g}"
         raise ValueError(f"{name} must be {'finite and ' if finite else ''}{bound}; got {value!r}")
+    if (value > _LARGEST and value != math.inf) or (not or_equal and value < _SMALLEST):
+        raise ValueError(f"{name} must fit in float32, from {_SMALLEST:g} to {_LARGEST:g}; got {reprlib.repr(value)}")
 
 
 def _check_optional(name: str, value: float | None, *, above: float = 0.0) -> None:
@@ -44,7 +49,7 @@ def _or(value: float | None, default: float) -> float:
 
 
 class Objective(ABC):
-    """The base of the objectives that `policy_loss` takes."""
+    """The type of the objectives that `policy_loss` takes. A new one needs kernels: see docs/contributing.md."""
 
     @abstractmethod
     def _rule(self) -> Rule: ...
@@ -117,14 +122,14 @@ class DPPO(Objective):
         _check_optional("delta", self.delta)
         _check_optional("delta_high", self.delta_high)
         _check_optional("ratio_cap", self.ratio_cap)
-        if self.delta is None:
-            object.__setattr__(self, "delta", _DEFAULT_DELTA[self.metric])
+
+    def _delta(self) -> float:
+        """The field stays None, so that `dataclasses.replace` with another metric takes that metric's default."""
+        return _or(self.delta, _DEFAULT_DELTA[self.metric])
 
     def _rule(self) -> Rule:
-        assert self.delta is not None
-        return Rule(
-            "dppo_" + self.metric, (self.delta, _or(self.delta_high, self.delta), _or(self.ratio_cap, math.inf))
-        )
+        delta = self._delta()
+        return Rule("dppo_" + self.metric, (delta, _or(self.delta_high, delta), _or(self.ratio_cap, math.inf)))
 
 
 @dataclass(frozen=True)

@@ -50,7 +50,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
             help=f"{_THRESHOLD_HELP[field.name]} (default: %(default)s)",
         )
     settings = parser.add_argument_group("the run's own settings, for updates that logged none")
-    settings.add_argument("--run-delta", type=float, metavar="X", help=f"DPPO's delta (default: {DPPO().delta})")
+    settings.add_argument("--run-delta", type=float, metavar="X", help=f"DPPO's delta (default: {DPPO()._delta()})")
     settings.add_argument("--run-ratio-cap", type=float, metavar="X", help=f"DPPO's cap (default: {DPPO().ratio_cap})")
     settings.add_argument("--run-epsilon", type=float, metavar="X", help=f"PPO's epsilon (default: {PPO().epsilon})")
 

@@ -3,7 +3,7 @@
 import math
 import os
 import re
-from dataclasses import asdict, fields
+from dataclasses import asdict, fields, replace
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -84,7 +84,9 @@ def check_version(directory: Path) -> None:
 
 
 def encode_settings(settings: DPPO | PPO) -> dict[str, str | float | None]:
-    """JSON has no infinity, so that one is a string."""
+    """JSON has no infinity, so that one is a string. A default δ is written out, for readers that don't know it."""
+    if isinstance(settings, DPPO):
+        settings = replace(settings, delta=settings._delta())
     return {
         name: value if value is None or isinstance(value, str) else "inf" if math.isinf(value) else float(value)
         for name, value in asdict(settings).items()

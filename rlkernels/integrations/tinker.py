@@ -75,7 +75,7 @@ def _diagnostics(tokens: tuple[Tensor, Tensor, Tensor, Tensor | None], dppo: DPP
 
 
 def _objective(mode: str | Objective, delta: float) -> Objective:
-    if isinstance(mode, DPPO) and delta not in (_DELTA, mode.delta):
+    if isinstance(mode, DPPO) and delta not in (_DELTA, mode._delta()):
         raise ValueError(f"delta={delta!r} contradicts {mode!r}; set it on the objective only")
     if isinstance(mode, Objective):
         return mode

@@ -66,6 +66,8 @@ class ConformalCalibrator:
         """
         labels = checked_labels(labels)
         _check_alpha(alpha)
+        if type(seed) is not int or not 0 <= seed < 2**64:
+            raise ValueError(f"seed must be a whole number from 0 to 2**64 - 1; got {brief(seed)}")
         logits, targets = _examples(labels, logits, targets)
         if holdout is None:
             order = torch.randperm(len(logits), generator=torch.Generator().manual_seed(seed))

@@ -184,6 +184,7 @@ def test_loss_mode_is_the_only_change_in_the_actors_loss(mode, batch):
         ("vanilla", {"clip_ratio_c": 1.0}, "token-mean", "clip_ratio_c.*must be greater than 1"),
         ("dppo_tv", {"clip_ratio_low": 0.0}, "token-mean", "clip_ratio_low.*must be greater than 0"),
         ("dro", {"dro_beta": None}, "token-mean", "policy_loss.dro_beta"),
+        ("dro", {"dro_beta": 1e39}, "token-mean", "policy_loss.dro_beta must fit in float32"),
     ],
 )
 def test_bad_settings_are_named(mode, settings, aggregation, message, batch):

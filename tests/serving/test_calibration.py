@@ -144,6 +144,12 @@ def test_a_number_that_is_both_a_name_and_an_index():
         ConformalCalibrator.fit(["1", "2", "3"], torch.zeros(20, 3), [1] * 20)
 
 
+@pytest.mark.parametrize("seed", [-1, 2**64, 0.5, "1", True])
+def test_a_bad_seed_is_named(seed):
+    with pytest.raises(ValueError, match=r"^seed must"):
+        ConformalCalibrator.fit(["no", "yes"], [[0.0, 1.0]] * 40, [1] * 40, seed=seed)
+
+
 def test_version_1():
     stored = json.loads((VERSION_1 / "calibration.json").read_text())
     calibrator = ConformalCalibrator.from_dict(stored)

@@ -153,8 +153,9 @@ def _sapo(config: Config) -> SAPO:
 
 def _dro(config: Config) -> DRO:
     beta = config.policy_loss.dro_beta
-    if beta is None or not beta > 0:
-        raise ValueError(f"rlkernels_dro needs a positive policy_loss.dro_beta; got {beta!r}")
+    if beta is None:
+        raise ValueError("rlkernels_dro needs a positive policy_loss.dro_beta; got None")
+    check_number("policy_loss.dro_beta", beta, finite=True)
     return DRO(beta)
 
 
