@@ -9,19 +9,22 @@ from collections.abc import Callable
 from contextlib import closing, nullcontext
 from typing import Any
 
-import huggingface_hub.constants
-import policy
-import report
-import server
-import torch
-import trl
-from answers import format_penalty, parse
-from client import TASKS, Claim, Environment, EnvironmentFailure
-from datasets import Dataset
-from options import parse_options
-from transformers import PrinterCallback, set_seed
+try:
+    import huggingface_hub.constants
+    import policy
+    import report
+    import server
+    import torch
+    import trl
+    from answers import format_penalty, parse
+    from client import TASKS, Claim, Environment, EnvironmentFailure
+    from datasets import Dataset
+    from options import parse_options
+    from transformers import PrinterCallback, set_seed
 
-import rlkernels.integrations.trl as rk_trl
+    import rlkernels.integrations.trl as rk_trl
+except ModuleNotFoundError as error:
+    sys.exit(f"{error}. In a clone of rlkernels: pip install '.[trl,plot]' httpx pydantic starlette uvicorn")
 
 HELD_OUT_SEEDS = 1_000_000
 

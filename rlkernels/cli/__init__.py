@@ -8,8 +8,7 @@ from types import ModuleType
 from rlkernels.cli import audit, calibrate, drift, serve, trajectories
 from rlkernels.cli.terminal import printable
 from rlkernels.diagnostics.errors import InputError
-
-__all__ = ["main"]
+from rlkernels.diagnostics.extras import MissingExtra
 
 _COMMANDS: dict[str, ModuleType] = {
     "audit": audit,
@@ -29,7 +28,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     arguments = parser.parse_args(argv)
     try:
         return _COMMANDS[arguments.command].run(arguments)
-    except (InputError, OSError) as error:
+    except (InputError, MissingExtra, OSError) as error:
         message = "\n".join(map(printable, str(error).split("\n")))
         print(f"rlkernels {arguments.command}: {message}", file=sys.stderr)
         return _EXIT_BAD_INPUT

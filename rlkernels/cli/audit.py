@@ -8,7 +8,7 @@ from rich.console import Console
 from rich.table import Column, Table
 
 from rlkernels.cli.loss_audit import report_losses
-from rlkernels.diagnostics.audit import AuditReport, audit
+from rlkernels.diagnostics.audit.replay import AuditReport, audit
 from rlkernels.diagnostics.audit.speed import SHAPE
 from rlkernels.diagnostics.errors import InputError
 

@@ -8,10 +8,10 @@ from pathlib import Path
 from typing import Any
 
 from rlkernels.diagnostics.errors import InputError
+from rlkernels.diagnostics.extras import require
 from rlkernels.diagnostics.user_code import blamed_on, load_functions
 from rlkernels.serving import EndpointHandler
 from rlkernels.serving.checkpoint import DEFAULT_MAX_TOKENS, DTYPES
-from rlkernels.serving.extra import MissingExtra, require
 
 _HANDLER_OPTIONS = ("device", "dtype", "max_tokens", "calibration", "canary")
 
@@ -40,11 +40,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> int:
     _check_limits(arguments)
-    try:
-        with suppress(KeyboardInterrupt):
-            _serve(arguments)
-    except MissingExtra as error:
-        raise InputError(error) from None
+    with suppress(KeyboardInterrupt):
+        _serve(arguments)
     return 0
 
 

@@ -13,6 +13,7 @@ from rich.table import Table
 from rich.text import Text
 
 from rlkernels.diagnostics.errors import InputError
+from rlkernels.diagnostics.extras import MissingExtra
 from rlkernels.diagnostics.layout import open_folder
 from rlkernels.diagnostics.paths import user_path
 
@@ -70,9 +71,7 @@ def announce(path: Path) -> None:
 def try_plot(draw: Callable[[Path], None], path: Path) -> None:
     try:
         draw(path)
-    except ImportError as error:
-        if error.name != "matplotlib":
-            raise
+    except MissingExtra as error:
         warn([f"{path.name} was not written; {error}"])
     else:
         announce(path)

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from rlkernels.diagnostics.extras import require
 from rlkernels.diagnostics.trajectories import TrajectoryReport
 from rlkernels.diagnostics.wording import counted
 
@@ -116,12 +117,10 @@ def plot_trajectories(report: TrajectoryReport, path: str | os.PathLike[str]) ->
 
 
 def _grid(title: str, unit: str, positions: Sequence[float]) -> tuple["Figure", list["Axes"]]:
-    try:
-        from matplotlib.figure import Figure
-        from matplotlib.layout_engine import ConstrainedLayoutEngine
-        from matplotlib.ticker import MaxNLocator
-    except ImportError as error:
-        raise ImportError("plots need matplotlib: pip install 'rlkernels[plot]'", name="matplotlib") from error
+    require("matplotlib")
+    from matplotlib.figure import Figure
+    from matplotlib.layout_engine import ConstrainedLayoutEngine
+    from matplotlib.ticker import MaxNLocator
 
     figure = Figure(figsize=(11, 7.2), layout=ConstrainedLayoutEngine(w_pad=0.12, h_pad=0.1))
     figure.suptitle(title, fontsize=14, fontweight="bold")

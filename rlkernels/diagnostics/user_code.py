@@ -9,6 +9,7 @@ from types import ModuleType
 from typing import Any
 
 from rlkernels.diagnostics.errors import InputError
+from rlkernels.diagnostics.extras import EXTRA_OF, missing
 
 _MODULE_NAME = "_rlkernels_user_code"
 
@@ -28,8 +29,8 @@ def load_functions(path: Path, names: Sequence[str]) -> Iterator[dict[str, Calla
         with redirect_stdout(sys.stderr):
             with blamed_on(path, f"{path} could not be imported"):
                 exec(compile(source, str(path), "exec"), vars(module))
-            if missing := [name for name in names if not callable(getattr(module, name, None))]:
-                raise InputError(f"{path} must define the functions {', '.join(names)}; it lacks {', '.join(missing)}")
+            if absent := [name for name in names if not callable(getattr(module, name, None))]:
+                raise InputError(f"{path} must define the functions {', '.join(names)}; it lacks {', '.join(absent)}")
             yield {name: getattr(module, name) for name in names}
     finally:
         sys.modules.pop(_MODULE_NAME, None)
@@ -47,4 +48,7 @@ def blamed_on(path: Path, context: str) -> Iterator[None]:
     except (Exception, SystemExit) as error:
         lines = [frame.lineno for frame in traceback.extract_tb(error.__traceback__) if frame.filename == str(path)]
         place = f" ({path.name}, line {lines[-1]})" if lines else ""
-        raise InputError(f"{context}: {type(error).__name__}: {error}{place}") from error
+        cause = f"{type(error).__name__}: {error}"
+        if type(error) is ModuleNotFoundError and error.name in EXTRA_OF:
+            cause = str(missing(error.name))
+        raise InputError(f"{context}: {cause}{place}") from error

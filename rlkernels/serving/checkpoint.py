@@ -9,11 +9,11 @@ from typing import Any
 import torch
 
 from rlkernels.diagnostics.errors import InputError
+from rlkernels.diagnostics.extras import require
 from rlkernels.diagnostics.json_files import brief
 from rlkernels.diagnostics.paths import user_path
 from rlkernels.objectives import check_choice
 from rlkernels.serving import files
-from rlkernels.serving.extra import require
 
 DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
 DEFAULT_MAX_TOKENS = 16_384

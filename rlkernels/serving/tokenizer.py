@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from rlkernels.diagnostics.errors import InputError
-from rlkernels.serving.extra import require
+from rlkernels.diagnostics.extras import require
 
 _VOCABULARY_FILES = ("tokenizer.json", "vocab.json", "vocab.txt", "*.model")
 _UNLIMITED = 10**9  # Transformers reports a tokenizer without a limit as a huge number

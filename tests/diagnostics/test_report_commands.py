@@ -25,7 +25,7 @@ def command(capsys, monkeypatch):
 
 @pytest.fixture
 def no_matplotlib(monkeypatch):
-    monkeypatch.setitem(sys.modules, "matplotlib.figure", None)
+    monkeypatch.setitem(sys.modules, "matplotlib", None)
 
 
 @pytest.fixture
@@ -100,7 +100,7 @@ class TestWithoutMatplotlib:
     def test_one_line_names_the_extra(self, command, tmp_path, name, folder, written):
         status, output, errors = command(name, DATA / folder, "--output-dir", tmp_path)
         assert status == 0 and "───" in output
-        assert len(errors.splitlines()) == 1 and "rlkernels[plot]" in errors
+        assert len(errors.splitlines()) == 1 and "pip install '.[plot]'" in errors
         assert [path.name for path in tmp_path.iterdir()] == [written]
 
     @pytest.mark.parametrize(

@@ -158,7 +158,8 @@ def test_mistakes_on_the_command_line(tmp_path, capsys):
 def test_a_missing_extra_is_named_in_one_line(lm_folder, monkeypatch, capsys, package):
     monkeypatch.setitem(sys.modules, package, None)
     assert main(["serve", str(lm_folder), "--port", "0"]) == 2
-    assert capsys.readouterr().err == f"rlkernels serve: {package} is not installed: pip install 'rlkernels[serving]'\n"
+    [line] = capsys.readouterr().err.splitlines()
+    assert line.startswith(f"rlkernels serve: {package} is not installed") and "pip install '.[serving]'" in line
 
 
 def test_other_commands_import_none_of_the_extra():

@@ -1,12 +1,10 @@
 """TRL's `GRPOTrainer` on rlkernels' head and losses, with DPPO and drift statistics. Manual: docs/trl.md."""
 
-from importlib import import_module, util
+from rlkernels.diagnostics import extras as _extras
 
-_HINT = "rlkernels.integrations.trl needs TRL 1.20 or later: pip install 'rlkernels[trl]'"
-if util.find_spec("trl") is None:
-    raise ModuleNotFoundError(_HINT, name="trl")
-if [int(part) for part in import_module("trl").__version__.split(".")[:2]] < [1, 20]:
-    raise ImportError(_HINT, name="trl")
+_version = _extras.require("trl").__version__
+if [int(part) for part in _version.split(".")[:2]] < [1, 20]:
+    raise _extras.missing("trl", f"1.20 or later is needed, not {_version}")
 
 from rlkernels.integrations.trl.collapse_guard import RewardCollapseGuard  # noqa: E402
 from rlkernels.integrations.trl.config import GRPOConfig  # noqa: E402

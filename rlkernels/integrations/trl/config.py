@@ -1,9 +1,11 @@
 """`GRPOConfig`: TRL's settings and ours, and the checks on how they combine."""
 
+import inspect
 import os
 from dataclasses import dataclass, field
 
 import trl
+from transformers import Trainer
 
 from rlkernels.objectives import DPPO, check_choice, check_number
 
@@ -50,6 +52,25 @@ class GRPOConfig(trl.GRPOConfig):
         if self.record_dir is not None:
             self.record_dir = os.fspath(self.record_dir)  # loggers write the settings as JSON
 
+    def get_process_log_level(self) -> int:
+        # Trainer.__init__ calls this, which is a config's one chance to see the trainer that it was given to.
+        frame = inspect.currentframe()
+        caller = frame.f_back.f_locals.get("self") if frame and frame.f_back else None
+        if isinstance(caller, Trainer) and not getattr(caller, "_reads_rlkernels_settings", False):
+            _refuse_our_settings(self, type(caller))
+        return super().get_process_log_level()
+
+
+def _refuse_our_settings(args: GRPOConfig, trainer: type) -> None:
+    names = [name for name in (*_DPPO_OPTIONS, "record_dir") if getattr(args, name) != getattr(GRPOConfig, name)]
+    if args.loss_type in DPPO_LOSSES:
+        names.insert(0, f"loss_type={args.loss_type!r}")
+    if names:
+        raise ValueError(
+            f"{trainer.__module__}.{trainer.__name__} does not know {', '.join(names)}; "
+            "import GRPOTrainer from rlkernels.integrations.trl too"
+        )
+
 
 def dppo_objective(args: trl.GRPOConfig) -> DPPO:
     # The trainer also takes a trl.GRPOConfig or a user's subclass of it, which may hold any of our settings.
@@ -72,6 +93,8 @@ def check_settings(args: trl.GRPOConfig) -> None:
     for name in ("delta", *_DPPO_OPTIONS):
         if (value := getattr(args, name, None)) is not None:
             check_number(name, value)
+    if not isinstance(directory := getattr(args, "record_dir", None), str | os.PathLike | None):
+        raise TypeError(f"record_dir must be a path; got {type(directory).__name__}")
     if args.loss_type == "dr_grpo" and args.max_completion_length is None:
         raise ValueError("loss_type='dr_grpo' divides by max_completion_length, which must not be None")
     if args.loss_type in DPPO_LOSSES:

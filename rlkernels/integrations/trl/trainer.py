@@ -30,6 +30,8 @@ class GRPOTrainer(trl.GRPOTrainer):
     It adds DPPO, drift statistics under `drift/` in the logs, and `record_dir`.
     """
 
+    _reads_rlkernels_settings = True  # GRPOConfig refuses its own settings under any other trainer
+
     @functools.wraps(trl.GRPOTrainer.__init__, assigned=())  # type: ignore[misc]
     def __init__(self, model: Any, reward_funcs: Any = None, args: Any = None, *more: Any, **keywords: Any) -> None:
         if not trl.__version__.startswith(_TESTED_TRL + "."):

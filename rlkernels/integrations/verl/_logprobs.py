@@ -7,6 +7,7 @@ from types import ModuleType
 import torch
 from torch import Tensor
 
+from rlkernels.diagnostics.extras import require
 from rlkernels.ops.token_logprobs import token_logprobs
 
 _Function = Callable[..., Tensor]
@@ -58,6 +59,7 @@ def use_fused_logprobs() -> _Swap:
 
     Call it in each worker before the engine is built. The result has `undo()` and is a context manager.
     """
+    require("verl")
     from verl.utils import torch_functional
 
     originals = {name: getattr(torch_functional, name) for name in _FUSED}

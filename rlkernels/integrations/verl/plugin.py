@@ -2,6 +2,8 @@
 
 import logging
 
+from rlkernels.diagnostics.extras import require
+
 __all__: list[str] = []
 
 
@@ -14,6 +16,7 @@ def _register() -> None:
         register_policy_loss(f"rlkernels_{name}")(loss)
 
 
+require("verl")
 try:
     _register()
 except Exception:

@@ -17,6 +17,7 @@ from transformers import HfArgumentParser
 from tests.integrations.trl.support import assert_close, make_trainer, micro_batch, ours, run_loss
 
 STOCK_CONFIG = SimpleNamespace(GRPOConfig=trl.GRPOConfig, GRPOTrainer=ours.GRPOTrainer)
+STOCK_TRAINER = SimpleNamespace(GRPOConfig=ours.GRPOConfig, GRPOTrainer=trl.GRPOTrainer)
 DPPO = {"loss_type": "dppo_tv", "num_iterations": 2}
 
 
@@ -82,6 +83,39 @@ def test_a_stock_config_stands_for_our_defaults():
     assert_close(*(run_loss(trainer, inputs) for trainer in trainers), tolerance=0)
 
 
+@pytest.mark.parametrize(
+    "setting",
+    [
+        {"record_dir": "run"},
+        {"dppo_delta": 0.1},
+        {"dppo_delta_high": 0.1},
+        {"dppo_ratio_cap": None},
+        {"loss_type": "dppo_kl"},
+    ],
+    ids=str,
+)
+def test_the_stock_trainer_refuses_our_settings(setting):
+    [name] = setting
+    with pytest.raises(ValueError, match=f"^trl.*GRPOTrainer does not know {name}.*from rlkernels.integrations.trl"):
+        make_trainer(STOCK_TRAINER, **setting)
+
+
+def test_the_stock_trainer_takes_our_config_without_them():
+    assert type(make_trainer(STOCK_TRAINER).args) is ours.GRPOConfig
+
+
+def test_a_script_may_ask_for_the_log_level(tmp_path):
+    configs = (host.GRPOConfig(str(tmp_path), use_cpu=True, bf16=False, loss_type="dppo_tv") for host in (trl, ours))
+    assert len({config.get_process_log_level() for config in configs}) == 1
+
+
+@pytest.mark.parametrize("setting", [{"record_dir": True}, {"dppo_delta": "0.1"}, {"dppo_ratio_cap": 1e39}], ids=str)
+def test_absurd_settings_are_named(setting):
+    [name] = setting
+    with pytest.raises((TypeError, ValueError), match=f"^{name} must"):
+        make_trainer(ours, **setting)
+
+
 def test_a_users_subclass_of_the_stock_config_can_hold_our_settings():
     @dataclasses.dataclass
     class Config(trl.GRPOConfig):
@@ -116,5 +150,5 @@ def test_an_unusable_trl_names_the_extra(monkeypatch, fault):
     else:
         monkeypatch.setattr(trl, "__version__", "1.9.2")
     monkeypatch.delitem(sys.modules, "rlkernels.integrations.trl")
-    with pytest.raises(ImportError, match=r"^[^\n]*pip install 'rlkernels\[trl\]'$"):
+    with pytest.raises(ImportError, match=r"^[^\n]*pip install '\.\[trl\]' in a clone of rlkernels$"):
         importlib.import_module("rlkernels.integrations.trl")
