@@ -1,38 +1,47 @@
-"""Runs every benchmark on two threads, and closes with each rival's time as a multiple of ours."""
+"""The options of a run, and the `bench` fixture that runs a case and keeps its result."""
 
-from collections import defaultdict
+from pathlib import Path
 
 import pytest
-import torch
 
-OURS = "rlkernels"
+from benchmarks.harness import contest, machine, tables
+from benchmarks.harness.results import Results
+
+_RESULTS = pytest.StashKey[Results]()
 
 
 def pytest_addoption(parser):
-    parser.addoption("--threads", type=int, default=2, help="torch threads for every contender")
-    parser.addoption("--head-length", type=int, default=256, help="tokens a sequence in the benchmarks of the head")
-    parser.addoption("--head-rounds", type=int, default=3, help="timed steps of each contender there")
+    group = parser.getgroup("rlkernels benchmarks")
+    group.addoption("--publish", action="store_true", help="update the tables and the chart of docs/benchmarks.md")
+    group.addoption("--report-dir", type=Path, help="save the page, the chart and the results in this folder")
+    group.addoption("--quick", action="store_true", help="tiny sizes, to see that everything runs and agrees")
+    group.addoption("--threads", type=int, default=2, help="torch threads for every contender")
 
 
-@pytest.fixture(scope="session", autouse=True)
-def _threads(request):
-    torch.set_num_threads(request.config.getoption("--threads"))
+def pytest_configure(config):
+    config.stash[_RESULTS] = {}
+    machine.prepare(config.getoption("--threads"))
 
 
-def pytest_terminal_summary(terminalreporter, config):
-    """A benchmark takes part through its group and a parameter called `contender`."""
-    groups = defaultdict(dict)
-    for result in config._benchmarksession.benchmarks:
-        if result and "contender" in (result.params or {}):
-            groups[result.group][result.params["contender"]] = result.stats.median
-    groups = {group: medians for group, medians in groups.items() if OURS in medians}
-    if groups:
-        terminalreporter.section(f"median times, and multiples of {OURS}")
-    for group, medians in groups.items():
-        ours = medians.pop(OURS)
-        rivals = (f"{name} {1e3 * time:.4g} ms ({time / ours:.2f}×)" for name, time in medians.items())
-        terminalreporter.line(f"{group}: {OURS} {1e3 * ours:.4g} ms; " + "; ".join(rivals))
+@pytest.fixture(scope="session")
+def quick(pytestconfig):
+    return pytestconfig.getoption("--quick")
 
-    for result in config._benchmarksession.benchmarks:
-        if result and "memory_mb" in result.extra_info:
-            terminalreporter.line(f"{result.name}: {result.extra_info['memory_mb']} MB of memory")
+
+@pytest.fixture
+def keep(pytestconfig, capsys):
+    """`keep(key, result)` shows and saves a result at once, and then fails the test if a rival failed."""
+
+    def keep(key, result):
+        pytestconfig.stash[_RESULTS][key] = result
+        with capsys.disabled():
+            print(f"\n{key.partition('/')[0]}: {tables.plain_text(result)}")
+        if failures := [f"{name} {row.note}" for name, row in result.figures.items() if row.failed]:
+            pytest.fail("; ".join(failures), pytrace=False)
+
+    return keep
+
+
+@pytest.fixture
+def bench(keep, quick):
+    return lambda key, case: keep(key, contest.run(case, quick=quick))

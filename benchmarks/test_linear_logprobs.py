@@ -1,23 +1,20 @@
-"""A head of 151,936 × 896 and the PPO loss, forward and backward, beside torch, TRL and Liger.
+"""A head of 151,936 × 896 and the PPO loss, forward and backward, beside torch, TRL, verl and Liger."""
 
-Without bfloat16 matrix instructions a rival's bfloat16 step takes minutes; `--head-length` shortens the sequences.
-"""
-
-import functools
+import math
 from typing import NamedTuple
 
 import pytest
 import torch
-from liger_kernel.chunked_loss import LigerFusedLinearGRPOLoss
 from torch import Tensor
-from trl.kernels import ChunkedLogProbFunction
-from trl.trainer.utils import _CHUNKED_LOGPROB_CHUNK_SIZE
 
 import rlkernels as rk
-from benchmarks.memory import DEVICE, peak_memory, synchronize
-from rlkernels.ops.head_products import Precision, Products
+from benchmarks.bare_products import BareProducts
+from benchmarks.harness.contest import NEEDS_GPU, Case, Contender, assert_near, floor, ours, rival
+from benchmarks.harness.machine import DEVICE, ON_GPU, has_bfloat16_products
+from benchmarks.loss_formulas import clipped
 
-N_SEQUENCES, WIDTH, VOCAB_SIZE = 8, 896, 151_936
+N_SEQUENCES, LENGTH, WIDTH, VOCAB_SIZE = 8, 256, 896, 151_936
+WEIGHT_BOUND = 0.1
 
 
 class Batch(NamedTuple):
@@ -27,149 +24,163 @@ class Batch(NamedTuple):
     advantages: Tensor
 
 
-def ours(hidden, weight, batch):
+def fused(hidden, weight, batch):
     logprobs = rk.linear_logprobs(hidden, weight, batch.ids, batch.mask).logprobs
     return rk.policy_loss(logprobs, batch.old_logprobs, batch.advantages, batch.mask, objective=rk.PPO()).loss
 
 
-def ppo(logprobs, old_logprobs, advantages):
-    ratio = (logprobs - old_logprobs).exp()
-    return -torch.minimum(ratio * advantages, ratio.clamp(0.8, 1.2) * advantages)
+def with_backward(loss):
+    def step(hidden, weight, batch):
+        leaves = hidden.detach().requires_grad_(), weight.detach().requires_grad_()
+        value = loss(*leaves, batch)
+        return value, *torch.autograd.grad(value, leaves)
+
+    return step
+
+
+def on_live_rows(head):
+    """A rival that can be is handed the live rows alone, which spares it the padding as well."""
+
+    def loss(hidden, weight, batch):
+        live = batch.mask.nonzero(as_tuple=True)
+        logprobs = head(hidden[live], weight, batch.ids[live])
+        return clipped((logprobs - batch.old_logprobs[live]).exp(), batch.advantages[live[0]])[0].mean()
+
+    return with_backward(loss)
 
 
 def plain(hidden, weight, ids):
     return -torch.nn.functional.cross_entropy((hidden @ weight.T).float(), ids, reduction="none")
 
 
-def widened(hidden, weight, ids):
-    """What a CPU without bfloat16 instructions does best, at the price of a float32 weight and gradient."""
-    return plain(hidden.float(), weight.float(), ids)
+def load_compiled():
+    graph = torch.compile(plain, fullgraph=True)
+
+    def head(hidden, weight, ids):
+        for tensor in (hidden, ids):
+            torch._dynamo.mark_dynamic(tensor, 0)
+        return graph(hidden, weight, ids)
+
+    return on_live_rows(head)
 
 
-def trl(hidden, weight, ids):
+def load_trl():
+    """On a GPU its tiles go through Triton kernels."""
+    from trl.kernels import ChunkedLogProbFunction
+    from trl.trainer.utils import _CHUNKED_LOGPROB_CHUNK_SIZE
+
     options = 1.0, _CHUNKED_LOGPROB_CHUNK_SIZE, None, 1.0, (), None, None
-    return ChunkedLogProbFunction.apply(hidden, weight, None, ids, *options)[0]
+    return on_live_rows(
+        lambda hidden, weight, ids: ChunkedLogProbFunction.apply(hidden, weight, None, ids, *options)[0]
+    )
 
 
-def on_all_rows(head):
-    def loss(hidden, weight, batch):
-        logprobs = head(hidden.flatten(0, 1), weight, batch.ids.flatten()).view_as(batch.ids)
-        return (ppo(logprobs, batch.old_logprobs, batch.advantages[:, None]) * batch.mask).sum() / batch.mask.sum()
+def load_verl():
+    from verl.utils.experimental.torch_functional import FusedLinearForPPO
 
-    return loss
-
-
-def on_live_rows(head):
-    def loss(hidden, weight, batch):
-        live, advantages = batch.mask, batch.advantages[:, None].expand_as(batch.mask)
-        return ppo(head(hidden[live], weight, batch.ids[live]), batch.old_logprobs[live], advantages[live]).mean()
-
-    return loss
+    head = FusedLinearForPPO()
+    return on_live_rows(lambda *inputs: head(*inputs)[0])
 
 
-def liger(hidden, weight, batch):
+def load_verl_triton():
+    from verl.utils.kernel.linear_cross_entropy import linear_cross_entropy
+
+    return on_live_rows(lambda *inputs: linear_cross_entropy(*inputs, 1.0, "none", None)[0])
+
+
+def load_liger():
     """One chunk for the whole batch: its default of one a sequence passes over the weight's gradient eight times.
 
     `compiled` would cover only the arithmetic on one number a token.
     """
-    loss = LigerFusedLinearGRPOLoss(0.0, compiled=False, use_ref_model=False, chunk_size=N_SEQUENCES, loss_type="bnpo")
-    return loss(hidden, weight, batch.ids, batch.mask, batch.advantages, old_per_token_logps=batch.old_logprobs)[0]
+    from liger_kernel.chunked_loss import LigerFusedLinearGRPOLoss
+
+    grpo = LigerFusedLinearGRPOLoss(0.0, compiled=False, use_ref_model=False, chunk_size=N_SEQUENCES, loss_type="bnpo")
+
+    def loss(hidden, weight, batch):
+        return grpo(hidden, weight, batch.ids, batch.mask, batch.advantages, old_per_token_logps=batch.old_logprobs)[0]
+
+    return with_backward(loss)
 
 
-# A rival that can be is handed the live rows alone, which spares it the padding as well.
-CONTENDERS = {
-    "rlkernels": ours,
-    "eager": on_live_rows(plain),
-    "compiled": on_live_rows(torch.compile(plain, fullgraph=True, dynamic=True)),
-    "trl": on_live_rows(trl),
-    "liger": liger,
-    "padded": on_all_rows(plain),
-    "widened": on_live_rows(widened),
-}
-
-
-@functools.lru_cache(1)
-def make_weight(dtype):
-    generator = torch.Generator(DEVICE).manual_seed(0)
-    return torch.empty(VOCAB_SIZE, WIDTH, dtype=dtype, device=DEVICE).uniform_(-0.1, 0.1, generator=generator)
-
-
-def make_inputs(dtype, length, ragged):
+def make_inputs(dtype, length, ragged, vocab_size):
     """Ragged: lengths from a quarter to the whole, and a quarter of the sequences with zero advantage."""
     torch.manual_seed(1)
-    with torch.device(DEVICE):
+    with DEVICE:
+        weight = torch.empty(vocab_size, WIDTH).uniform_(-WEIGHT_BOUND, WEIGHT_BOUND).to(dtype)
         hidden, ids = (
             torch.randn(N_SEQUENCES, length, WIDTH).to(dtype),
-            torch.randint(VOCAB_SIZE, (N_SEQUENCES, length)),
+            torch.randint(vocab_size, (N_SEQUENCES, length)),
         )
         lengths = torch.linspace(length / 4 if ragged else length, length, N_SEQUENCES).round()
         advantages = torch.tensor([1, -1, 0, 0.5, -0.5, 0, 2, -2] if ragged else [1, -1, 3, 0.5, -0.5, -3, 2, -2])
         mask = torch.arange(length) < lengths[:, None]
-    weight = make_weight(dtype)
     # Close enough to the true log-probs that PPO clips no token: the normalizer of such logits is known.
-    normalizer = torch.tensor(VOCAB_SIZE).log() + hidden.float().square().sum(-1) * 0.1**2 / 6
+    normalizer = math.log(vocab_size) + hidden.float().square().sum(-1) * WEIGHT_BOUND**2 / 6
     old_logprobs = (hidden.float() * weight[ids].float()).sum(-1) - normalizer
     return hidden, weight, Batch(ids, mask, old_logprobs, advantages)
 
 
-def step(loss, hidden, weight, batch):
-    """The loss and a sample of each gradient."""
-    leaves = hidden.detach().requires_grad_(), weight.detach().requires_grad_()
-    value = loss(*leaves, batch)
-    of_hidden, of_weight = torch.autograd.grad(value, leaves)
-    synchronize()
-    return value.detach(), of_hidden[..., :64].clone(), of_weight[batch.ids[:, 0]], of_weight[::97].clone()
+def head_case(dtype_name, workload, length, quick):
+    dtype, too_slow = getattr(torch, dtype_name), "left out: takes minutes" if length > LENGTH and not ON_GPU else ""
+    length, vocab_size = (8, 16_384) if quick else (length, VOCAB_SIZE)
+    hidden, weight, batch = make_inputs(dtype, length, workload == "ragged", vocab_size)
+    has_gradient = batch.mask & (batch.advantages[:, None] != 0)
+    products = BareProducts(hidden[batch.mask], int(has_gradient.sum()), weight)
+    n_logits = int(batch.mask.sum()) * vocab_size
+
+    def digest(outputs):
+        loss, of_hidden, of_weight = outputs
+        return loss.detach(), of_hidden, of_weight[batch.ids[:, 0]], of_weight[::97].clone()
+
+    def check(theirs, expected):
+        # On a GPU, Triton multiplies float32 in TF32.
+        tolerance = 2e-2 if dtype is torch.bfloat16 or ON_GPU else 1e-3
+        # The loss is a mean of terms near ±1 that almost cancel, so its own size is no scale for its error.
+        assert abs(theirs[0] - expected[0]) <= tolerance / 4, f"loss {theirs[0]:.4g} for {expected[0]:.4g}"
+        for gradient, our_gradient in zip(theirs[1:], expected[1:], strict=True):
+            assert_near(gradient, our_gradient, tolerance)
+        assert torch.equal(theirs[1].any(-1), has_gradient), "other rows have a gradient than the floor assumes"
+
+    def bare(recompute):
+        return lambda rows, *_: products(recompute=recompute) if rows is hidden else None  # they need no warm-up
+
+    contenders = [
+        ours(with_backward(fused)),
+        rival("eager", on_live_rows(plain), needs_bytes=12 * n_logits),
+        Contender("compiled", load_compiled, needs_bytes=2 * dtype.itemsize * n_logits),
+        Contender("TRL", load_trl, skip=too_slow),
+        Contender("verl", load_verl, skip=too_slow),
+        Contender("verl, Triton", load_verl_triton, skip=NEEDS_GPU),
+        Contender("Liger", load_liger, skip=too_slow),
+        floor("floor: three products", bare(recompute=False)),
+        floor("floor: with the recomputed fourth", bare(recompute=True)),
+    ]
+    return Case(
+        f"{dtype_name} {N_SEQUENCES}×{length:,}, {workload}",
+        (hidden, weight, batch),
+        contenders,
+        check,
+        digest,
+        small_inputs=(hidden[:, :2], weight, Batch(*(part[:, :2] for part in batch[:3]), batch.advantages)),
+        seconds=1.0 if ON_GPU else 8.0 if dtype is torch.bfloat16 else 4.0,
+        fresh_memory=True,
+        output_bytes=hidden.nbytes + weight.nbytes,
+    )
 
 
-def bare_products(hidden, weight):
-    """Logits and both gradients for every row, in the fastest dtype, on one tile that is already in memory."""
-    dtype = Products(Precision(weight.dtype, weight.dtype), weight.device).dtype
-    n_tiles = 64
-    rows, tile = hidden.flatten(0, 1).to(dtype), weight[: VOCAB_SIZE // n_tiles].to(dtype)
-    logits, of_rows, of_tile = rows @ tile.T, torch.empty_like(rows), torch.empty_like(tile)
-    for _ in range(n_tiles):
-        torch.mm(rows, tile.T, out=logits)
-        torch.mm(logits, tile, out=of_rows)
-        torch.mm(logits.T, rows, out=of_tile)
-    synchronize()
-
-
-_our_results = {}
-
-
-@pytest.mark.parametrize("contender", [*CONTENDERS, "products"])
-@pytest.mark.parametrize("workload", ["ragged", "dense"])
-@pytest.mark.parametrize("dtype", ["bfloat16", "float32"])
-def test_head_and_loss(benchmark, pytestconfig, dtype, workload, contender):
-    if (workload, contender) == ("dense", "padded") or (dtype, contender) == ("float32", "widened"):
-        pytest.skip("the same as eager")
-    length, rounds = pytestconfig.getoption("--head-length"), pytestconfig.getoption("--head-rounds")
-    benchmark.group = f"head and loss, {dtype} {N_SEQUENCES}×{length}, {workload}"
-    inputs = hidden, weight, batch = make_inputs(getattr(torch, dtype), length, workload == "ragged")
-    if contender == "products":
-        benchmark.pedantic(bare_products, (hidden, weight), rounds=rounds)
-        return
-
-    # Compiles and loads libraries, on two tokens a sequence and a small vocabulary.
-    short = Batch(batch.ids[:, :2] % 4999, batch.mask[:, :2], batch.old_logprobs[:, :2], batch.advantages)
-    step(CONTENDERS[contender], hidden[:, :2], weight[:4999].clone(), short)
-    with peak_memory(benchmark, hidden.nbytes + weight.nbytes), torch.compiler.set_stance("fail_on_recompile"):
-        results = benchmark.pedantic(step, (CONTENDERS[contender], *inputs), rounds=rounds)
-
-    if benchmark.group not in _our_results:
-        _our_results[benchmark.group] = results if contender == "rlkernels" else step(ours, *inputs)
-    tolerance = 2e-2 if dtype == "bfloat16" else 1e-3
-    our_loss, *our_gradients = _our_results[benchmark.group]
-    # The loss is a mean of terms near ±1 that almost cancel, so its own size is no scale for its error.
-    assert abs(results[0] - our_loss) <= tolerance / 4
-    for result, expected in zip(results[1:], our_gradients, strict=True):
-        assert (result.float() - expected).norm() <= tolerance * expected.float().norm()
-    assert torch.equal(results[1].any(-1), batch.mask & (batch.advantages[:, None] != 0))
-
-
-def test_scratch_at_ten_times_the_tokens(benchmark, pytestconfig):
-    hidden, weight, batch = make_inputs(torch.bfloat16, 10 * pytestconfig.getoption("--head-length"), ragged=True)
-    benchmark.group = f"head and loss, bfloat16 {N_SEQUENCES}×{hidden.shape[1]}, ragged"
-    with peak_memory(benchmark, hidden.nbytes + weight.nbytes):
-        benchmark.pedantic(step, (ours, hidden, weight, batch))
-    assert benchmark.extra_info["memory_mb"] < 256
+@pytest.mark.parametrize(
+    ("dtype", "workload", "size"),
+    [
+        ("bfloat16", "ragged", "usual"),
+        ("bfloat16", "dense", "usual"),
+        ("bfloat16", "ragged", "tenfold"),
+        ("float32", "ragged", "usual"),
+        ("float32", "dense", "usual"),
+    ],
+)
+def test_head_and_loss(bench, quick, dtype, workload, size):
+    if dtype == "bfloat16" and not (quick or has_bfloat16_products()):
+        pytest.skip("without bfloat16 instructions the rivals take hours")
+    length = {"usual": LENGTH, "tenfold": 10 * LENGTH}[size]
+    bench(f"head/{dtype} {workload} {size}", head_case(dtype, workload, length, quick))

@@ -1,90 +1,122 @@
-"""The loss forward, backward and statistics, on ragged masks, beside verl's loss and the same under torch.compile."""
+"""The loss forward, backward and statistics, beside its formula in torch, the same compiled, and verl's."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import NamedTuple
 
 import pytest
 import torch
-from verl.trainer.ppo.core_algos import get_policy_loss_fn
-from verl.workers.config import ActorConfig
 
 import rlkernels as rk
-from rlkernels.diagnostics.audit.cases import generated_batch
-
-SHAPES = [(8, 512), (64, 4096), (512, 8192)]
-DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
-OBJECTIVES = {"DPPO": rk.DPPO(delta=0.2, ratio_cap=3.0), "PPO": rk.PPO(0.2, dual_clip=3.0)}  # verl's defaults
-VERL_NAMES = {"DPPO": "dppo_tv", "PPO": "vanilla"}
+from benchmarks import loss_formulas as formulas
+from benchmarks.batches import SHAPES, assert_almost_all, make_batch, one_pass
+from benchmarks.harness.contest import Case, Contender, ours, rival
 
 
-def dppo_terms(logprobs, old_logprobs, advantages, ratio):
-    drift = logprobs.exp() - old_logprobs.exp()
-    blocked = torch.where(advantages > 0, drift > 0.2, drift < -0.2)
-    return -advantages * ratio.detach().clamp(max=3) * logprobs * ~blocked, blocked, (ratio > 3) & ~blocked
+class Loss(NamedTuple):
+    objective: rk.Objective
+    formula: Callable
+    verl_name: str | None
+    reduction: str = "token-mean"
+    kl_penalty: rk.KLPenalty | None = None
 
 
-def ppo_terms(logprobs, old_logprobs, advantages, ratio):
-    plain, clipped = -advantages * ratio, -advantages * ratio.clamp(0.8, 1.2)
-    terms = plain.maximum(clipped)
-    capped = (advantages < 0) & (ratio > 3)
-    return torch.where(capped, -3 * advantages, terms), clipped > plain, capped
+LOSSES = {
+    "DPPO": Loss(rk.DPPO(delta=0.2, ratio_cap=3.0), formulas.dppo(formulas.blocked_by_tv), "dppo_tv"),
+    "PPO": Loss(rk.PPO(dual_clip=3.0), formulas.ppo, "vanilla"),
+    "DPPO-KL": Loss(rk.DPPO("kl", 0.2, ratio_cap=3.0), formulas.dppo(formulas.blocked_by_kl), "dppo_kl"),
+    "PPO+k3": Loss(rk.PPO(dual_clip=3.0), formulas.ppo_with_kl_penalty, "vanilla", kl_penalty=rk.KLPenalty(0.04)),
+    "GSPO": Loss(rk.GSPO(0.2), formulas.gspo, "gspo", "seq-mean-token-mean"),
+    "CISPO": Loss(rk.CISPO(1.2, 0.8), formulas.cispo, "cispo"),
+    "SAPO": Loss(rk.SAPO(), formulas.sapo, "sapo", "seq-mean-token-mean"),
+    "DRO": Loss(rk.DRO(0.05), formulas.dro, "dro"),
+    "ImportanceSampling": Loss(rk.ImportanceSampling(), formulas.importance_sampling, None),
+    "Reinforce": Loss(rk.Reinforce(), formulas.reinforce, "gpg"),
+}
+MAIN_LOSSES = ("DPPO", "PPO")
 
 
-def rlkernels(name):
-    def loss(*batch):
-        value, stats = rk.policy_loss(*batch, objective=OBJECTIVES[name])
-        return value, stats.to_dict()
+def fused(loss, batch):
+    options = {"objective": loss.objective, "reduction": loss.reduction}
+    if loss.kl_penalty:
+        options |= {"kl_penalty": loss.kl_penalty, "ref_logprobs": batch.old_logprobs}
 
-    return loss
+    def step(logprobs, *others):
+        value, stats = rk.policy_loss(logprobs, *others, **options)
+        return value, *torch.autograd.grad(value, logprobs), stats.to_dict()
 
-
-def verl(name):
-    config = ActorConfig(strategy="fsdp", rollout_n=1, ppo_micro_batch_size_per_gpu=1)
-    function = get_policy_loss_fn(VERL_NAMES[name])
-    return lambda new, old, advantages, mask: function(old, new, advantages, mask, "token-mean", config)
+    return step
 
 
-def compiled(name):
-    """verl's loss and three metrics as one graph for one shape, read back in one transfer."""
-    formula = {"DPPO": dppo_terms, "PPO": ppo_terms}[name]
+def in_torch(loss, transform=lambda graph: graph):
+    """The loss and verl's metrics, which come back in one transfer."""
 
     def graph(logprobs, old_logprobs, advantages, mask):
-        log_ratio = (logprobs - old_logprobs).clamp(-20, 20)
-        terms, clipped, capped = formula(logprobs, old_logprobs, advantages, log_ratio.exp())
+        terms, *logged = loss.formula(logprobs, old_logprobs, advantages, mask)
+        logged.append(-(logprobs - old_logprobs).clamp(-20, 20))
         live = mask.float()
-        means = [(values * live).sum() / live.sum() for values in (terms, clipped, capped, -log_ratio)]
-        return means[0], torch.stack(means[1:]).detach()
+        count = live.sum()
+        if loss.reduction == "token-mean":
+            value = (terms * live).sum() / count
+        else:
+            value = ((terms * live).sum(1) / live.sum(1)).mean()
+        return value, torch.stack([(values.detach() * live).sum() / count for values in logged])
 
-    torch.compiler.reset()
-    graph = torch.compile(graph, fullgraph=True, dynamic=False)
+    forward = transform(graph)
 
-    def loss(*batch):
-        value, metrics = graph(*batch)
-        return value, metrics.tolist()
+    def step(logprobs, *others):
+        value, metrics = forward(logprobs, *others)
+        return value, *torch.autograd.grad(value, logprobs), metrics.tolist()
 
-    return loss
-
-
-CONTENDERS = {"rlkernels": rlkernels, "verl": verl, "compiled": compiled}
+    return step
 
 
-@pytest.mark.benchmark(max_time=1, warmup=True, warmup_iterations=5)
-@pytest.mark.parametrize("contender", CONTENDERS)
-@pytest.mark.parametrize("name", OBJECTIVES)
-@pytest.mark.parametrize("shape", SHAPES, ids=str)
-def test_policy_loss(benchmark, shape, name, contender):
-    batch = [tensor.to(DEVICE) for tensor in generated_batch(*shape)]
-    logprobs = batch[0].requires_grad_()
+def load_verl(loss):
+    from verl.trainer.ppo.core_algos import agg_loss, get_policy_loss_fn, kl_penalty
+    from verl.workers.config import ActorConfig, PolicyLossConfig
 
-    def step(loss):
-        value, _ = loss(*batch)
-        (gradient,) = torch.autograd.grad(value, logprobs)
-        if DEVICE == "cuda":
-            torch.cuda.synchronize()
-        return value, gradient
+    settings = PolicyLossConfig(dro_beta=0.05)
+    config = ActorConfig(strategy="fsdp", rollout_n=1, ppo_micro_batch_size_per_gpu=1, policy_loss=settings)
+    function = get_policy_loss_fn(loss.verl_name)
 
-    loss = CONTENDERS[contender](name)
-    (value, gradient), (our_value, our_gradient) = step(loss), step(rlkernels(name))
-    torch.testing.assert_close(value, our_value, rtol=1e-3, atol=0)
-    # A rival's inexact exp may put a token in a million on the other side of a threshold.
-    assert (~gradient.isclose(our_gradient, rtol=1e-5, atol=0)).float().mean() < 1e-5
+    def step(logprobs, old_logprobs, advantages, mask):
+        value, metrics = function(old_logprobs, logprobs, advantages, mask, loss.reduction, config)
+        if loss.kl_penalty:
+            penalty = agg_loss(kl_penalty(logprobs, old_logprobs, "k3"), mask, loss.reduction)
+            value = value + loss.kl_penalty.coef * penalty
+        return value, *torch.autograd.grad(value, logprobs), metrics
 
-    benchmark.group = f"{name} loss {shape[0]}×{shape[1]}"
-    benchmark(step, loss)
+    return step
+
+
+def check(theirs, expected):
+    # The loss is a mean of terms near ±1 that almost cancel, so its own size is no scale for its error.
+    assert abs(theirs[0] - expected[0]) <= 1e-5, f"loss {theirs[0]:.6g} for {expected[0]:.6g}"
+    assert_almost_all(theirs[1].isclose(expected[1], rtol=1e-5, atol=1e-6 * expected[1].abs().max().item()))
+
+
+def loss_case(name, size, quick):
+    loss, batch = LOSSES[name], make_batch(size, quick)
+    batch.logprobs.requires_grad_()
+    contenders = [
+        ours(fused(loss, batch)),
+        rival("eager", in_torch(loss)),
+        rival("compiled", in_torch(loss, partial(torch.compile, fullgraph=True, dynamic=False))),
+        Contender("verl", partial(load_verl, loss), skip="" if loss.verl_name else "has no such loss"),
+        one_pass(batch),
+    ]
+    seconds = 1.0 if name in MAIN_LOSSES else 0.4
+    return Case(
+        f"{name} {batch.label}", batch, contenders, check, seconds=seconds, fresh_memory=batch.needs_fresh_memory
+    )
+
+
+@pytest.mark.parametrize("size", SHAPES)
+@pytest.mark.parametrize("name", MAIN_LOSSES)
+def test_loss(bench, quick, name, size):
+    bench(f"loss/{name} {size}", loss_case(name, size, quick))
+
+
+@pytest.mark.parametrize("name", [name for name in LOSSES if name not in MAIN_LOSSES])
+def test_other_objectives(bench, quick, name):
+    bench(f"objectives/{name}", loss_case(name, "medium", quick))
