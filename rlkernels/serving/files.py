@@ -65,6 +65,6 @@ def configured_labels(folder: Path) -> list[str] | None:
     names = read_object(path).get("id2label") if path.exists() else None
     if not names:
         return None
-    if not isinstance(names, dict) or set(names) != {str(index) for index in range(len(names))}:
+    if not isinstance(names, dict) or set(names) != set(map(str, range(len(names)))) or None in names.values():
         raise InputError(f"{path}: id2label must map 0, 1, ... to labels; got {brief(names)}")
     return [str(names[str(index)]) for index in range(len(names))]

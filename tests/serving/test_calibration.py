@@ -150,6 +150,12 @@ def test_a_bad_seed_is_named(seed):
         ConformalCalibrator.fit(["no", "yes"], [[0.0, 1.0]] * 40, [1] * 40, seed=seed)
 
 
+def test_a_null_label_is_not_read_as_the_name_none(tmp_path, capsys):
+    (tmp_path / "config.json").write_text('{"id2label": {"0": null, "1": "yes"}}')
+    assert main(["calibrate", "saved.jsonl", "--model", str(tmp_path)]) == 2
+    assert "config.json: id2label must map 0, 1, ... to labels" in capsys.readouterr().err
+
+
 def test_version_1():
     stored = json.loads((VERSION_1 / "calibration.json").read_text())
     calibrator = ConformalCalibrator.from_dict(stored)
