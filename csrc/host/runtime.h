@@ -8,6 +8,9 @@
 #include <utility>
 #include <vector>
 
+#if defined(_OPENMP)
+#include <pthread.h>
+#endif
 #if defined(__linux__)
 #include <sys/mman.h>
 #endif
@@ -40,12 +43,19 @@ inline const Kernels& kernels_for(const std::string& isa) {
   throw std::invalid_argument("this CPU does not run the instruction set '" + isa + "'");
 }
 
+#if defined(_OPENMP)
+// A fork copies one thread and none of its workers, for which libgomp would then wait for ever. So that thread works
+// alone in the child. Threads that the child starts get workers of their own.
+inline thread_local bool lost_its_workers = false;
+inline const int kForkHandler = pthread_atfork(nullptr, nullptr, [] { lost_its_workers = true; });
+#endif
+
 // Calls body(i) for every i below `count`, handing out `grain` at a time. The body must not throw.
 // Work of one grain stays on the calling thread, where waking the others would cost more than it saves.
 template <class Body>
 void parallel_for(int64_t count, int64_t grain, [[maybe_unused]] int threads, Body body) {
 #if defined(_OPENMP)
-  if (threads > 1 && count > grain) {
+  if (threads > 1 && count > grain && !lost_its_workers) {
 #pragma omp parallel for schedule(dynamic, grain) num_threads(threads)
     for (int64_t i = 0; i < count; ++i) body(i);
     return;
