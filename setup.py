@@ -1,6 +1,6 @@
 """Builds the C++ module. It links no libtorch, so one build serves every torch version."""
 
-import platform
+import subprocess
 import sys
 from pathlib import Path
 
@@ -11,7 +11,6 @@ X86_UNIT_FLAGS = {
     "isa_avx2.cpp": ["-mavx2", "-mfma"],
     "isa_avx512.cpp": ["-mavx512f", "-mavx512bw", "-mavx512dq", "-mavx512vl", "-mfma"],
 }
-IS_X86 = platform.machine().lower() in ("x86_64", "amd64")
 # Apple's Clang ships no OpenMP; the kernels then run on the calling thread.
 OPENMP = [] if sys.platform == "darwin" else ["-fopenmp"]
 # These follow the user's CFLAGS, so that no environment can change a rounding.
@@ -19,9 +18,17 @@ EXACT_ARITHMETIC = ["-fno-fast-math", "-ffp-contract=off"]
 
 
 class BuildWithUnitFlags(build_ext):
-    """Gives each instruction set's flags to its own unit alone."""
+    """Gives each instruction set's flags to its own unit alone, and leaves out the units of another architecture."""
+
+    def targets_x86(self) -> bool:
+        """Asks the compiler, since a cross build runs on another machine than its result."""
+        command = [*self.compiler.compiler_so_cxx, "-dM", "-E", "-x", "c++", "-"]
+        return "__x86_64__" in subprocess.check_output(command, input="", text=True).split()
 
     def build_extensions(self) -> None:
+        if not self.targets_x86():
+            for module in self.extensions:
+                module.sources = [source for source in module.sources if Path(source).name not in X86_UNIT_FLAGS]
         compile_unit = self.compiler._compile
 
         def compile_with_flags(obj, source, extension, arguments, flags, preprocessor):
@@ -33,7 +40,7 @@ class BuildWithUnitFlags(build_ext):
 
 
 def sources(pattern: str) -> list[str]:
-    return sorted(str(path) for path in Path("csrc").rglob(pattern) if IS_X86 or path.name not in X86_UNIT_FLAGS)
+    return sorted(str(path) for path in Path("csrc").rglob(pattern))
 
 
 ParallelCompile().install()
@@ -45,7 +52,7 @@ setup(
             depends=sources("*.h"),
             include_dirs=["csrc"],
             cxx_std=17,
-            extra_compile_args=["-O3", "-g0", "-Wall", "-Wextra", *EXACT_ARITHMETIC, *OPENMP],
+            extra_compile_args=["-O3", "-Wall", "-Wextra", *EXACT_ARITHMETIC, *OPENMP],
             extra_link_args=OPENMP,
         )
     ],

@@ -1,0 +1,74 @@
+"""Builds and tests a copy of the checkout, for the `check_*.py` files, which pytest runs only when they are named."""
+
+import json
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parents[2]
+
+
+def run(*command, cwd, env=(), capture=False):
+    """Nothing of the checkout's is on the command's path."""
+    inherited = {name: value for name, value in os.environ.items() if not name.startswith(("PYTHONPATH", "RLKERNELS"))}
+    stdout = subprocess.PIPE if capture else None
+    return subprocess.run(command, cwd=cwd, env=inherited | dict(env), stdout=stdout, text=True, check=True).stdout
+
+
+def require_tools(*tools, packages):
+    if missing := [tool for tool in tools if not shutil.which(tool)]:
+        pytest.fail(f"needs {', '.join(missing)}; on Debian: apt-get install {packages}", pytrace=False)
+
+
+def copy_checkout(target):
+    """The files that a commit of the working tree would hold."""
+    listing = run("git", "ls-files", "-z", "--cached", "--others", "--exclude-standard", cwd=ROOT, capture=True)
+    for name in listing.split("\0"):
+        if (ROOT / name).is_file():
+            (target / name).parent.mkdir(parents=True, exist_ok=True)
+            shutil.copy(ROOT / name, target / name)
+    return target
+
+
+def build_copy(target, **compiler_settings):
+    """A copy with the C++ module built in place. Returns the module's file."""
+    copy_checkout(target)
+    run(sys.executable, "setup.py", "--quiet", "build_ext", "--inplace", cwd=target, env=compiler_settings)
+    (module,) = target.glob("rlkernels/_C*.so")
+    return module
+
+
+def audit(*rlkernels, cwd, env=()):
+    """The report of an audit that passed on the C++ backend."""
+    report = json.loads(run(*rlkernels, "audit", "--json", cwd=cwd, env=env, capture=True))
+    compiled = [target for target in report["targets"] if target["backend"] == "cpu"]
+    assert report["passed"] and compiled and all(target["values_compared"] for target in compiled), report
+    print(f"\ntorch {report['torch']}: no bit differs on", *(target["instruction_set"] for target in compiled))
+    return report
+
+
+def run_cpp_tests(copy, env=()):
+    """Every test of the ops that runs on each instruction set, and the tests of bad input, threads and forks."""
+    env = {"PYTHONPATH": str(copy), "OMP_NUM_THREADS": "1", **dict(env)}
+    # The Inductor compiler takes minutes and reaches no more of the module.
+    files = [path for path in sorted(copy.glob("tests/test_*.py")) if "compil" not in path.name]
+    files.append(copy / "tests/release/test_concurrency.py")
+    chosen = "(cpu- or test_bad_input or test_concurrency) and not triton"
+    # With the default capture a sanitizer's report would die with the process.
+    run(
+        sys.executable,
+        "-m",
+        "pytest",
+        "-q",
+        "--capture=sys",
+        "--numprocesses=2",
+        "-k",
+        chosen,
+        *files,
+        cwd=copy,
+        env=env,
+    )
