@@ -1,18 +1,21 @@
 """Every drift statistic with three quantiles, beside the ordinary formulas in torch and NumPy."""
 
+from functools import partial
+
 import numpy as np
 import pytest
 import torch
 
 import rlkernels as rk
-from rlkernels.diagnostics.audit.cases import generated_batch
+from benchmarks.batches import make_batch, one_pass
+from benchmarks.harness.contest import Case, ours, rival
 
-DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+LEVELS = (0.5, 0.9, 0.99)
+LARGEST_TORCH_QUANTILE = 1 << 24
 
 
-def ordinary(xp, logprobs, old_logprobs, advantages, mask):
-    """`xp` is torch or numpy."""
-    new, old, advantages = logprobs[mask], old_logprobs[mask], advantages[mask]
+def reductions(xp, new, old, advantages):
+    """|p − q| and all statistics but its quantiles. `xp` is torch or numpy."""
     log_ratio = (new - old).clip(-20, 20)
     ratio, drift = xp.exp(log_ratio), xp.exp(new) - xp.exp(old)
     magnitude, positive, negative, over_cap = abs(drift), advantages > 0, advantages < 0, ratio > 10
@@ -27,35 +30,58 @@ def ordinary(xp, logprobs, old_logprobs, advantages, mask):
         "ratio_cap_hits_nonzero_adv": over_cap & (positive | negative),
         "abs_drift_gt_delta_tokens": magnitude > 0.15,
     }
-    quantiles = xp.quantile(magnitude, xp.asarray([0.5, 0.9, 0.99], device=magnitude.device)).tolist()
-    values = {
+    return magnitude, {key: xp.count_nonzero(flag) for key, flag in flags.items()} | {
         "policy_drift_abs_p_mean": magnitude.mean(),
         "policy_drift_abs_p_max": magnitude.max(),
         "signed_drift_min": drift.min(),
         "signed_drift_max": drift.max(),
-        "pos_adv_drift_max": drift[positive].max(),
-        "neg_adv_drift_min": drift[negative].min(),
+        "pos_adv_drift_max": xp.where(positive, drift, -1).max(),
+        "neg_adv_drift_min": xp.where(negative, drift, 1).min(),
         "approx_kl": (ratio - 1 - log_ratio).mean(),
     }
-    return (
-        {key: int(xp.count_nonzero(flag)) for key, flag in flags.items()}
-        | {key: float(value) for key, value in values.items()}
-        | {f"policy_drift_abs_p_q{level}": value for level, value in zip((50, 90, 99), quantiles, strict=True)}
+
+
+def with_quantiles(keys, values):
+    return dict(zip([*keys, *(f"policy_drift_abs_p_q{100 * level:g}" for level in LEVELS)], values, strict=True))
+
+
+def in_torch(reduce, logprobs, old_logprobs, advantages, mask):
+    live = mask.flatten().nonzero()[:, 0]
+    magnitude, stats = reduce(
+        *(values.flatten().index_select(0, live) for values in (logprobs, old_logprobs, advantages))
+    )
+    if len(live) <= LARGEST_TORCH_QUANTILE:
+        quantiles = magnitude.quantile(magnitude.new_tensor(LEVELS))
+    else:  # torch.quantile refuses, and among so many values the nearest one will do
+        quantiles = [magnitude.kthvalue(round(level * len(live))).values for level in LEVELS]
+    return with_quantiles(stats, torch.stack([value.double() for value in (*stats.values(), *quantiles)]).tolist())
+
+
+def in_numpy(*batch):
+    *arrays, mask = (tensor.cpu().numpy() for tensor in batch)
+    magnitude, stats = reductions(np, *(values[mask] for values in arrays))
+    return with_quantiles(stats, map(float, (*stats.values(), *np.quantile(magnitude, LEVELS, overwrite_input=True))))
+
+
+def check(theirs, expected):
+    for key, value in theirs.items():
+        assert value == pytest.approx(expected[key], rel=1e-4), f"{key} is {value} for {expected[key]}"
+
+
+def drift_case(size, quick):
+    batch, eager = make_batch(size, quick), partial(reductions, torch)
+    contenders = [
+        ours(lambda *inputs: rk.drift_stats(*inputs).to_dict()),
+        rival("eager", partial(in_torch, eager)),
+        rival("compiled", partial(in_torch, torch.compile(eager, fullgraph=True, dynamic=True))),
+        rival("NumPy", in_numpy),
+        one_pass(batch),
+    ]
+    return Case(
+        f"Drift statistics, {batch.label}", batch, contenders, check, seconds=1.5, fresh_memory=batch.needs_fresh_memory
     )
 
 
-CONTENDERS = {
-    "rlkernels": lambda batch: rk.drift_stats(*batch).to_dict(),
-    "torch": lambda batch: ordinary(torch, *batch),
-    "numpy": lambda batch: ordinary(np, *(tensor.cpu().numpy() for tensor in batch)),
-}
-
-
-@pytest.mark.benchmark(max_time=1)
-@pytest.mark.parametrize("contender", CONTENDERS)
-def test_drift_stats(benchmark, contender):
-    batch = [tensor.to(DEVICE) for tensor in generated_batch(512, 8192)]
-    stats, ours = CONTENDERS[contender](batch), CONTENDERS["rlkernels"](batch)
-    assert stats == pytest.approx({key: ours[key] for key in stats}, rel=1e-4)
-    benchmark.group = "drift_stats 512×8192"
-    benchmark(CONTENDERS[contender], batch)
+@pytest.mark.parametrize("size", ["large", "tenfold"])
+def test_drift_stats(bench, quick, size):
+    bench(f"drift/{size}", drift_case(size, quick))

@@ -11,6 +11,7 @@ import rlkernels as rk
 from benchmarks.bare_products import BareProducts
 from benchmarks.harness.contest import NEEDS_GPU, Case, Contender, assert_near, floor, ours, rival
 from benchmarks.harness.machine import DEVICE, ON_GPU, has_bfloat16_products
+from benchmarks.harness.targets import FOUR_PRODUCTS, THREE_PRODUCTS
 from benchmarks.loss_formulas import clipped
 
 N_SEQUENCES, LENGTH, WIDTH, VOCAB_SIZE = 8, 256, 896, 151_936
@@ -153,11 +154,11 @@ def head_case(dtype_name, workload, length, quick):
         Contender("verl", load_verl, skip=too_slow),
         Contender("verl, Triton", load_verl_triton, skip=NEEDS_GPU),
         Contender("Liger", load_liger, skip=too_slow),
-        floor("floor: three products", bare(recompute=False)),
-        floor("floor: with the recomputed fourth", bare(recompute=True)),
+        floor(THREE_PRODUCTS, bare(recompute=False)),
+        floor(FOUR_PRODUCTS, bare(recompute=True)),
     ]
     return Case(
-        f"{dtype_name} {N_SEQUENCES}×{length:,}, {workload}",
+        f"Head, {dtype_name} {N_SEQUENCES}×{length:,}, {workload}",
         (hidden, weight, batch),
         contenders,
         check,

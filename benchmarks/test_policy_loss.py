@@ -107,7 +107,7 @@ def loss_case(name, size, quick):
     ]
     seconds = 1.0 if name in MAIN_LOSSES else 0.4
     return Case(
-        f"{name} {batch.label}", batch, contenders, check, seconds=seconds, fresh_memory=batch.needs_fresh_memory
+        f"{name} loss, {batch.label}", batch, contenders, check, seconds=seconds, fresh_memory=batch.needs_fresh_memory
     )
 
 

@@ -1,17 +1,12 @@
-"""The reports at two sizes, a factor of ten apart, against merely loading the same files.
-
-Each measurement has its own process, so that the peak memory is its own. Starting that process is not timed.
-The inputs take 2 GB; set RLKERNELS_BENCH_DATA to a folder to keep them between runs.
-"""
+"""The two reports against merely loading their files, and the recording of those files, which take up to 2 GB."""
 
 import contextlib
 import io
+import itertools
 import json
-import multiprocessing
-import os
-import re
+import math
 import tempfile
-from concurrent.futures import ProcessPoolExecutor
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -19,15 +14,25 @@ import pytest
 import torch
 
 import rlkernels as rk
+from benchmarks.harness.contest import Case, floor, ours
+from benchmarks.harness.machine import ON_GPU
 from rlkernels.cli import main
 
-STATUS = Path("/proc/self/status")
-UPDATE_SHAPE = (250, 2000)
-EPISODES_A_STEP = 100
+SCALES = {"usual": 1, "tenfold": 10}
+N_UPDATES, UPDATE_SHAPE = 20, (250, 2000)
+N_STEPS, EPISODES_A_STEP = 100, 100
 ANSWER = "The fault is in the function that reads the menu. " * 10
 THINKING = "<think>" + "Search, then read. " * 80
+LOADING = "floor: loading the files"
 
-pytestmark = pytest.mark.skipif(not STATUS.exists(), reason="reads the peak memory from /proc")
+pytestmark = pytest.mark.skipif(ON_GPU, reason="the reports run on the CPU")
+
+
+@pytest.fixture
+def folder():
+    """Unlike `tmp_path`, it is removed at once."""
+    with tempfile.TemporaryDirectory() as name:
+        yield Path(name)
 
 
 def make_update(seed):
@@ -37,16 +42,16 @@ def make_update(seed):
     return new, old, torch.randn(UPDATE_SHAPE[0], generator=generator)
 
 
-def write_tokens(folder, n_tokens):
+def write_tokens(folder, n_updates):
     recorder = rk.RunRecorder(folder)
-    for update in range(n_tokens // np.prod(UPDATE_SHAPE)):
+    for update in range(n_updates):
         recorder.add(*make_update(update))
         recorder.finish_update(update + 1, epoch=1 + update % 2)
+    return folder
 
 
-def write_episodes(folder, n_episodes):
+def write_episodes(folder, n_steps):
     recorder, generator = rk.RunRecorder(folder), np.random.default_rng(0)
-    n_steps = n_episodes // EPISODES_A_STEP
     for step in range(n_steps):
         cut = generator.random(EPISODES_A_STEP) < np.interp(step / n_steps, [0.6, 0.9], [0.02, 0.5])
         recorder.record_episodes(
@@ -56,35 +61,12 @@ def write_episodes(folder, n_episodes):
             parsed=["" if is_cut else ANSWER for is_cut in cut],
             n_tokens=generator.integers(300, 900, EPISODES_A_STEP) + 400 * cut,
         )
-
-
-@pytest.fixture(scope="module")
-def data():
-    with tempfile.TemporaryDirectory() as scratch:
-        yield Path(os.environ.get("RLKERNELS_BENCH_DATA") or scratch)
-
-
-def prepared(data, write, size):
-    folder = data / f"{write.__name__.removeprefix('write_')}_{size}"
-    if not (folder / "complete").exists():
-        write(folder, size)
-        (folder / "complete").touch()
     return folder
 
 
-@pytest.fixture(params=[10_000_000, 100_000_000])
-def run(request, data):
-    return prepared(data, write_tokens, request.param)
-
-
-@pytest.fixture(params=[10_000, 100_000])
-def episodes(request, data):
-    return prepared(data, write_episodes, request.param)
-
-
-def command(*arguments):
+def command(name, folder):
     with contextlib.redirect_stdout(io.StringIO()):
-        assert main([str(argument) for argument in arguments]) == 0
+        assert main([name, str(folder)]) == 0
 
 
 def load_arrays(folder):
@@ -98,46 +80,43 @@ def load_episodes(folder):
         json.loads(path.read_bytes())
 
 
-def peak_megabytes():
-    return round(int(re.search(r"VmHWM:\s*(\d+)", STATUS.read_text())[1]) * 1024 / 1e6)
+def report_case(name, input_label, write, count, load, folder):
+    full, small = write(folder / "full", count), write(folder / "small", 2)
+    contenders = [ours(partial(command, name)), floor(LOADING, load)]
+    return Case(
+        f"`{name}`, {input_label}", (full,), contenders, None, small_inputs=(small,), seconds=2, fresh_memory=True
+    )
 
 
-def measure(benchmark, capsys, folder, function, *arguments):
-    benchmark.group = folder.name
-    with ProcessPoolExecutor(1, mp_context=multiprocessing.get_context("spawn")) as process:
-        start = process.submit(peak_megabytes).result()
-        benchmark.pedantic(lambda: process.submit(function, *arguments).result(), rounds=1)
-        peak = process.submit(peak_megabytes).result()
-    benchmark.extra_info.update(start_mb=start, peak_mb=peak)
-    with capsys.disabled():
-        print(f"\n{benchmark.name}: peak {peak} MB, of which {start} MB are the imports")
+@pytest.mark.parametrize("size", SCALES)
+def test_drift_report(bench, quick, size, folder):
+    n_updates = 2 if quick else N_UPDATES * SCALES[size]
+    label = f"{n_updates * math.prod(UPDATE_SHAPE):,} tokens in {n_updates} updates"
+    bench(f"reports/drift {size}", report_case("drift", label, write_tokens, n_updates, load_arrays, folder))
 
 
-@pytest.mark.parametrize("options", [(), ("--delta", 0.05, 0.1, 0.2)], ids=["plain", "three_deltas"])
-def test_drift(benchmark, capsys, run, options):
-    measure(benchmark, capsys, run, command, "drift", run, *options)
+@pytest.mark.parametrize("size", SCALES)
+def test_trajectory_report(bench, quick, size, folder):
+    n_steps = 2 if quick else N_STEPS * SCALES[size]
+    label = f"{n_steps * EPISODES_A_STEP:,} episodes in {n_steps:,} steps"
+    case = report_case("trajectories", label, write_episodes, n_steps, load_episodes, folder)
+    bench(f"reports/trajectories {size}", case)
 
 
-def test_only_loading_arrays(benchmark, capsys, run):
-    measure(benchmark, capsys, run, load_arrays, run)
+def test_recording_an_update(bench, folder):
+    recorder, numbers = rk.RunRecorder(folder), itertools.count()
+
+    def record(*update):
+        recorder.add(*update)
+        recorder.finish_update(next(numbers))
+
+    label = f"Recording an update of {math.prod(UPDATE_SHAPE):,} tokens"
+    bench("reports/recording tokens", Case(label, make_update(0), [ours(record)], None, seconds=0.2))
 
 
-def test_trajectories(benchmark, capsys, episodes):
-    measure(benchmark, capsys, episodes, command, "trajectories", episodes)
-
-
-def test_only_loading_episodes(benchmark, capsys, episodes):
-    measure(benchmark, capsys, episodes, load_episodes, episodes)
-
-
-@pytest.mark.benchmark(group="recording")
-def test_recording_an_update(benchmark, tmp_path):
-    recorder, update, numbers = rk.RunRecorder(tmp_path), make_update(0), iter(range(10))
-    benchmark.pedantic(lambda: (recorder.add(*update), recorder.finish_update(next(numbers))), rounds=10)
-
-
-@pytest.mark.benchmark(group="recording")
-def test_recording_a_step(benchmark, tmp_path):
-    recorder, numbers = rk.RunRecorder(tmp_path), iter(range(10))
+def test_recording_episodes(bench, folder):
+    recorder, numbers = rk.RunRecorder(folder), itertools.count()
     episodes = [THINKING + ANSWER] * EPISODES_A_STEP, [1.0] * EPISODES_A_STEP
-    benchmark.pedantic(lambda: recorder.record_episodes(next(numbers), *episodes), rounds=10)
+    contender = ours(lambda *columns: recorder.record_episodes(next(numbers), *columns))
+    case = Case(f"Recording {EPISODES_A_STEP} episodes", episodes, [contender], None, seconds=0.2)
+    bench("reports/recording episodes", case)

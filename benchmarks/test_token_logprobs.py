@@ -7,12 +7,12 @@ import torch
 
 import rlkernels as rk
 from benchmarks.harness.contest import NEEDS_GPU, Case, Contender, assert_near, floor, ours, rival
-from benchmarks.harness.machine import DEVICE
+from benchmarks.harness.machine import DEVICE, ON_GPU
+from benchmarks.harness.targets import COPY, IN_PLACE
 from benchmarks.loss_formulas import clipped
 
 VOCAB_SIZE, LENGTH = 151_936, 128
 N_SEQUENCES = {"usual": 8, "tenfold": 80}
-IN_PLACE, COPY = "rlkernels in place", "floor: a copy"
 compiled = partial(torch.compile, fullgraph=True, dynamic=False)
 
 
@@ -111,12 +111,12 @@ def logprobs_case(dtype_name, size, quick):
         rival("compiled, one exp", with_backward(compiled(one_exp)), static=True, needs_bytes=gradient),
         rival("compiled log_softmax", with_backward(compiled(log_softmax)), static=True, needs_bytes=gradient + wide),
         rival("compiled logsumexp", with_backward(compiled(logsumexp)), static=True, needs_bytes=gradient + wide),
-        Contender("TRL", load_trl, needs_bytes=(6 if NEEDS_GPU else 1) * gradient),
+        Contender("TRL", load_trl, needs_bytes=(1 if ON_GPU else 6) * gradient),
         Contender("verl", load_verl, static=True, needs_bytes=5 * gradient),
         copy,
     ]
     return Case(
-        f"{dtype_name} {ids.numel():,}×{logits.shape[-1]:,}",
+        f"Log-probs, {dtype_name} {ids.numel():,}×{logits.shape[-1]:,}",
         (logits, ids),
         contenders,
         # TRL and verl take the softmax of bfloat16 logits in bfloat16.
@@ -185,7 +185,7 @@ def test_logits_to_loss(bench, quick):
         overwriting("Liger, Triton, in place", load_liger, "rival", skip=NEEDS_GPU),
         copy,
     ]
-    label = f"bfloat16 {n_sequences}×{length}×{logits.shape[-1]:,}, ragged"
+    label = f"Logits to loss, bfloat16 {n_sequences}×{length}×{logits.shape[-1]:,}"
     inputs = logits, ids, old_logprobs, advantages, mask
     case = Case(label, inputs, contenders, partial(check, 1e-2), digest, seconds=1.5, fresh_memory=True)
     bench("logits-to-loss/bfloat16", case)
