@@ -5,7 +5,7 @@ import reprlib
 from abc import ABC, abstractmethod
 from collections.abc import Collection
 from dataclasses import dataclass
-from numbers import Real
+from numbers import Integral, Real
 from typing import NamedTuple
 
 KL_ESTIMATORS = ("k1", "k2", "k3", "k3_ratio")
@@ -37,6 +37,14 @@ def check_number(name: str, value: float, *, above: float = 0.0, or_equal: bool 
         raise ValueError(f"{name} must be {'finite and ' if finite else ''}{bound}; got {value!r}")
     if (value > _LARGEST and value != math.inf) or (not or_equal and value < _SMALLEST):
         raise ValueError(f"{name} must fit in float32, from {_SMALLEST:g} to {_LARGEST:g}; got {reprlib.repr(value)}")
+
+
+def checked_count(name: str, value: int, least: int = 0) -> int:
+    if isinstance(value, bool) or not isinstance(value, Integral):
+        raise TypeError(f"{name} must be an integer; got {type(value).__name__}")
+    if value < least:
+        raise ValueError(f"{name} must be at least {least}; got {value}")
+    return int(value)
 
 
 def _check_optional(name: str, value: float | None, *, above: float = 0.0) -> None:

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from rlkernels.objectives import check_number
+from rlkernels.objectives import check_number, checked_count
 
 CHECKED_EPOCH = 2
 
@@ -28,8 +28,7 @@ class DriftThresholds:
                 f"min_masked_fraction must not exceed max_masked_fraction ({self.max_masked_fraction}); "
                 f"got {self.min_masked_fraction}"
             )
-        if isinstance(self.expected_calls, bool) or not isinstance(self.expected_calls, int) or self.expected_calls < 1:
-            raise ValueError(f"expected_calls must be a positive integer; got {self.expected_calls!r}")
+        object.__setattr__(self, "expected_calls", checked_count("expected_calls", self.expected_calls, 1))
 
 
 class Check(NamedTuple):

@@ -6,7 +6,6 @@ import math
 import os
 from collections import Counter
 from collections.abc import Sequence
-from numbers import Integral
 from typing import Any
 
 import numpy as np
@@ -16,7 +15,7 @@ from torch import Tensor
 from rlkernels.diagnostics import layout, storage
 from rlkernels.diagnostics.batches import KEYS, Batch
 from rlkernels.diagnostics.paths import user_path
-from rlkernels.objectives import DPPO, PPO
+from rlkernels.objectives import DPPO, PPO, checked_count
 from rlkernels.ops.arguments import gather_tokens
 from rlkernels.ops.drift_stats import drift_stats
 
@@ -50,8 +49,8 @@ class RunRecorder:
         if rank is None:
             rank, detected_size = _detect_rank()
             world_size = detected_size if world_size is None else world_size
-        self._rank = _whole_number("rank", rank)
-        self._world_size = math.inf if world_size is None else _whole_number("world_size", world_size, self._rank + 1)
+        self._rank = checked_count("rank", rank)
+        self._world_size = math.inf if world_size is None else checked_count("world_size", world_size, self._rank + 1)
         self._directory = user_path(directory).absolute()
         self._folder = layout.rank_folder(self._directory, self._rank)
         self._micro_batches: list[Batch] = []
@@ -87,8 +86,8 @@ class RunRecorder:
         carry the δ, cap and ε in force, which may change between updates. They are stored with the counts that they
         give, so that the report can check those. Under another objective, the counts say what these two would do.
         """
-        update = _whole_number("update", update, 0 if self._last_update is None else self._last_update + 1)
-        epoch = _whole_number("epoch", epoch, 1)
+        update = checked_count("update", update, 0 if self._last_update is None else self._last_update + 1)
+        epoch = checked_count("epoch", epoch, 1)
         batch = _stack(self._micro_batches)
         stats = drift_stats(*batch, dppo=dppo, ppo=ppo, quantiles=()).to_dict()
         event = {
@@ -126,7 +125,7 @@ class RunRecorder:
         tokens but without padding. `parsed` is what the reward function saw of each, by default the completion.
         `n_tokens` and `n_steps` are each episode's tokens and turns. A reward of None or NaN is stored as missing.
         """
-        step = _whole_number("step", step)
+        step = checked_count("step", step)
         episodes = _episodes(completions, rewards, parsed, n_tokens, n_steps)
         if not self._n_episodes:
             self._resume_episodes(step)
@@ -168,14 +167,6 @@ def _detect_rank() -> tuple[int, int | None]:
         return 0, 1
     world_size = os.environ.get("WORLD_SIZE")
     return int(rank), int(world_size) if world_size else None
-
-
-def _whole_number(name: str, value: int, minimum: int = 0) -> int:
-    if isinstance(value, bool) or not isinstance(value, Integral):
-        raise TypeError(f"{name} must be an integer; got {type(value).__name__}")
-    if value < minimum:
-        raise ValueError(f"{name} must be at least {minimum}; got {value}")
-    return int(value)
 
 
 def _stack(micro_batches: list[Batch]) -> Batch:

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from rlkernels.diagnostics.json_files import brief
-from rlkernels.objectives import check_number
+from rlkernels.objectives import check_number, checked_count
 from rlkernels.serving.files import check_format, finite_number
 
 UNSURE = "unsure"
@@ -66,8 +66,8 @@ class ConformalCalibrator:
         """
         labels = checked_labels(labels)
         _check_alpha(alpha)
-        if type(seed) is not int or not 0 <= seed < 2**64:
-            raise ValueError(f"seed must be a whole number from 0 to 2**64 - 1; got {brief(seed)}")
+        if (seed := checked_count("seed", seed)) >= 2**64:
+            raise ValueError(f"seed must be less than 2**64; got {brief(seed)}")
         logits, targets = _examples(labels, logits, targets)
         if holdout is None:
             order = torch.randperm(len(logits), generator=torch.Generator().manual_seed(seed))

@@ -161,7 +161,7 @@ class TestWithoutMatplotlib:
         (["--min-drift-q90", "nan"], "min_drift_q90 must be at least 0"),
         (["--max-masked-fraction", "30"], "max_masked_fraction must be at most 1"),
         (["--min-masked-fraction", "0.5"], "must not exceed max_masked_fraction"),
-        (["--expected-calls", "0"], "expected_calls must be a positive integer"),
+        (["--expected-calls", "0"], "expected_calls must be at least 1"),
         (["--run-epsilon", "-1"], "epsilon must be at least 0"),
     ],
 )

@@ -146,7 +146,7 @@ def test_a_number_that_is_both_a_name_and_an_index():
 
 @pytest.mark.parametrize("seed", [-1, 2**64, 0.5, "1", True])
 def test_a_bad_seed_is_named(seed):
-    with pytest.raises(ValueError, match=r"^seed must"):
+    with pytest.raises((TypeError, ValueError), match=r"^seed must"):
         ConformalCalibrator.fit(["no", "yes"], [[0.0, 1.0]] * 40, [1] * 40, seed=seed)
 
 

@@ -8,7 +8,7 @@ import trl
 from torch import Tensor
 from transformers import TrainerCallback
 
-from rlkernels.objectives import check_choice, check_number
+from rlkernels.objectives import check_choice, check_number, checked_count
 
 
 class RewardCollapseGuard(TrainerCallback):
@@ -34,10 +34,8 @@ class RewardCollapseGuard(TrainerCallback):
             raise TypeError(f"trainer must be a GRPOTrainer; got {type(trainer).__name__}")
         check_number("threshold", threshold, finite=True)
         check_choice("action", action, ("stop", "warn"))
-        for name, value, least in (("warmup", warmup, 0), ("patience", patience, 1)):
-            if type(value) is not int or value < least:
-                raise ValueError(f"{name} must be a whole number of batches, at least {least}; got {value!r}")
-        self.threshold, self.warmup, self.patience, self.action = threshold, warmup, patience, action
+        self.threshold, self.action = threshold, action
+        self.warmup, self.patience = checked_count("warmup", warmup), checked_count("patience", patience, 1)
         self._unjudged: list[float] = []
         self._restart()
 

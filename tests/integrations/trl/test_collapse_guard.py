@@ -88,7 +88,7 @@ def test_saves_a_checkpoint_when_it_stops_and_warms_up_again_on_resuming():
 def test_bad_settings_are_named():
     trainer = make_trainer(ours)
     for name, value in (("threshold", 0), ("warmup", -1), ("warmup", 0.5), ("patience", 0), ("action", "raise")):
-        with pytest.raises(ValueError, match=name):
+        with pytest.raises((TypeError, ValueError), match=name):
             ours.RewardCollapseGuard(trainer, **{name: value})
     with pytest.raises(TypeError, match="GRPOTrainer; got float"):
         ours.RewardCollapseGuard(0.003)
