@@ -1,5 +1,6 @@
-"""Chooses a backend. Each is imported on first use."""
+"""Chooses a backend. Triton is imported on first use."""
 
+import contextlib
 import functools
 import importlib
 import os
@@ -58,3 +59,8 @@ def _default(device: torch.device) -> Backend:
     except ImportError as error:
         warnings.warn(f"{error}. The slower reference runs in its place.", RuntimeWarning, stacklevel=2)
         return load("reference")
+
+
+# The C++ module must be loaded before a fork in order to notice it. `select` reports a failure.
+with contextlib.suppress(ImportError):
+    load("cpu")
