@@ -1,23 +1,20 @@
 """The vocabulary's Triton kernels, compiled for GPUs ahead of time."""
 
 import re
-from unittest import mock
 
 import pytest
 import torch
 
 import rlkernels as rk
-from rlkernels import backends
 from tests.support.aot import GPUS
 
 STREAMING = ("_scan_kernel", "_gradient_kernel")
 
 
 def _on_triton(function, *inputs, **options):
-    with mock.patch.object(backends, "select", lambda *_: backends.load("triton")):
-        result = function(*inputs, **options)
-        if function is not rk.topk_divergence:
-            sum(score.sum() for score in result if score is not None).backward()
+    result = function(*inputs, **options)
+    if function is not rk.topk_divergence:
+        sum(score.sum() for score in result if score is not None).backward()
 
 
 def _floats(*shape, dtype=torch.bfloat16):
@@ -47,6 +44,18 @@ def lengths_and_temperatures():
     for batch, length, k, temperature in ((2, 7, 20, 0.7), (1, 1, 1, 1), (16, 4096, 15, 2.0)):
         logits, ids = _floats(batch, length + 1, 151_936)[:, :-1], _ids(batch, length)
         _on_triton(rk.token_logprobs, logits, ids, temperature=temperature, extra_ids=_ids(batch, length, k))
+
+
+def numbers_of_rows_in_a_head():
+    for n_rows in (2, 7, 1, 4099):
+        _on_triton(rk.linear_logprobs, _floats(n_rows, 64), _floats(20_000, 64), _ids(n_rows), sync_free=True)
+
+
+def sizes_that_triton_makes_constant():
+    """A width or a stride of 1 arrives as a Python int, which has none of a tensor's methods."""
+    _on_triton(rk.token_logprobs, _floats(1, 3, 1), _ids(1, 3), softcap=1)
+    _on_triton(rk.token_logprobs, _floats(3, 1, 1, dtype=torch.float32), _ids(3, 1), extra_ids=_ids(3, 1, 1))
+    _on_triton(rk.topk_divergence, _floats(1, 1), _floats(1, 1, dtype=torch.float16))
 
 
 @pytest.fixture(scope="module", params=GPUS)
@@ -85,3 +94,12 @@ def test_a_new_length_temperature_or_k_compiles_nothing(compile_ahead):
     launches = compile_ahead(lengths_and_temperatures, "sm_90")
     assert [launch.name for launch in launches[:3]] == ["_scan_kernel", "_merge_kernel", "_gradient_kernel"]
     assert [launch.binary for launch in launches] == [launch.binary for launch in launches[:3]] * 3
+
+
+def test_a_new_number_of_rows_compiles_nothing_in_a_head_of_several_tiles(compile_ahead):
+    launches = compile_ahead(numbers_of_rows_in_a_head, "sm_90")
+    assert len({launch.binary for launch in launches}) == len({launch.name for launch in launches}) == 3
+
+
+def test_sizes_of_one_compile(compile_ahead):
+    assert len({launch.binary for launch in compile_ahead(sizes_that_triton_makes_constant, "sm_90")}) == 7

@@ -1,11 +1,16 @@
 """Compiles Triton kernels for a GPU that is not there, through the launchers that would run them."""
 
+import functools
 import re
 import subprocess
 import tempfile
 from types import SimpleNamespace
 from typing import NamedTuple
 from unittest import mock
+
+import torch
+
+from rlkernels import backends
 
 GPUS = {
     "sm_80": ("cuda", 80, 32),
@@ -27,7 +32,10 @@ class Launch(NamedTuple):
 
 
 def compile_launches(scenario, gpu):
-    """Calls `scenario()`, which uses the Triton backend on CPU or meta tensors; launches only compile."""
+    """Calls `scenario()`, which uses the Triton backend on meta tensors; launches only compile.
+
+    Arguments go through Triton's own binding and specialization, so the binaries are those that `gpu` would run.
+    """
     import triton
     from triton.backends.compiler import GPUTarget
 
@@ -35,6 +43,8 @@ def compile_launches(scenario, gpu):
 
     def compile_only(kernel, grid):
         def run(*args, **options):
+            assert all(value.is_meta for value in args if isinstance(value, torch.Tensor)), "a tensor is on the host"
+            assert 0 < grid[0] < 2**31 and all(0 < size < 2**16 for size in grid[1:]), grid
             compiled = kernel.run(*args, grid=grid, warmup=True, **options)
             stages = compiled.asm["ttir"], compiled.asm["llir"]
             launches.append(Launch(compiled.name, compiled.hash, grid, *_inspect(compiled), *stages))
@@ -47,11 +57,16 @@ def compile_launches(scenario, gpu):
         get_current_target=lambda: GPUTarget(*GPUS[gpu]),
     )
     triton.runtime.driver.set_active(driver)
-    with mock.patch.object(triton.JITFunction, "__getitem__", compile_only):
+    with (
+        mock.patch.object(triton.JITFunction, "__getitem__", compile_only),
+        mock.patch.object(torch.version, "hip", "7.0" if GPUS[gpu][0] == "hip" else None),
+        mock.patch.object(backends, "select", lambda *_: backends.load("triton")),
+    ):
         scenario()
     return launches
 
 
+@functools.cache
 def _inspect(compiled):
     import triton
 

@@ -8,7 +8,7 @@ import triton.language as tl
 from torch import Tensor
 
 from rlkernels.backends.interface import SUM_BLOCK
-from rlkernels.backends.triton.launch import launch, unspecialized_jit
+from rlkernels.backends.triton.launch import cdiv, launch, unspecialized_jit
 
 # Eight warps leave each thread four tokens, whose float64 temporaries fit its registers.
 EXACT = {"enable_fp_fusion": False, "num_warps": 8}
@@ -120,6 +120,6 @@ def exact_math(function: str, x: Tensor) -> Tensor:
     """The kernels' own `"exp"` or `"log"` of a flat tensor."""
     x = x.contiguous()
     out = x.new_empty(x.shape)
-    grid = (triton.cdiv(x.numel(), SUM_BLOCK),)
+    grid = (cdiv(x.numel(), SUM_BLOCK),)
     launch(_map_kernel, grid, x.device, x, out, x.numel(), {"exp": exp, "log": log}[function], **EXACT)
     return out

@@ -2,7 +2,6 @@
 
 import inspect
 from collections.abc import Callable
-from contextlib import nullcontext
 from typing import Any
 
 import numpy as np
@@ -30,18 +29,26 @@ def unspecialized_jit(function: Callable[..., None]) -> Any:
     return triton.jit(function, do_not_specialize=run_time)
 
 
+def cdiv(total: int, part: int) -> int:
+    """`triton.cdiv` spends microseconds on unwrapping constexprs."""
+    return -(-total // part)
+
+
 def register_limit(registers: int) -> dict[str, int]:
     """A launch option for NVIDIA alone. Left to choose, ptxas spills a few values to get down to a round number."""
-    if INTERPRETED or triton.runtime.driver.active.get_current_target().backend != "cuda":
-        return {}
-    return {"maxnreg": registers}
+    return {} if INTERPRETED or torch.version.hip else {"maxnreg": registers}
 
 
 def launch(kernel: Any, grid: tuple[int, ...], device: torch.device, *args: Any, **options: Any) -> None:
     """Runs on `device` and its current stream; left alone, Triton would use the current device."""
     if 0 in grid:
         return
-    on_device = torch.cuda.device(device) if device.type == "cuda" else nullcontext()
-    # The interpreter computes masked lanes in NumPy, which warns of their NaNs.
-    with on_device, np.errstate(all="ignore") if INTERPRETED else nullcontext():
+    if INTERPRETED:
+        # The interpreter computes masked lanes in NumPy, which warns of their NaNs.
+        with np.errstate(all="ignore"):
+            kernel[grid](*args, **options)
+    elif device.type == "cuda" and device.index != torch.cuda.current_device():
+        with torch.cuda.device(device):
+            kernel[grid](*args, **options)
+    else:
         kernel[grid](*args, **options)

@@ -8,7 +8,7 @@ from torch import Tensor
 from rlkernels.backends.interface import SUM_BLOCK, LossOutput, LossSpec, Tokens, check_cu_seqlens
 from rlkernels.backends.triton.dtypes import narrow, widen
 from rlkernels.backends.triton.exact import BLOCK, EXACT, INFINITY, count, count_five, fold, is_finite, nan
-from rlkernels.backends.triton.launch import launch, register_limit, unspecialized_jit
+from rlkernels.backends.triton.launch import cdiv, launch, register_limit, unspecialized_jit
 from rlkernels.backends.triton.objectives import KL_ESTIMATORS, OBJECTIVES
 from rlkernels.backends.triton.partials import combine_blocks, store_partials
 from rlkernels.backends.triton.tokens import (
@@ -292,7 +292,7 @@ def scale_gradient(gradient: Tensor, upstream: Tensor, denominator: Tensor, out:
     per_token = upstream.dim() > 0
     launch(
         _scale_kernel,
-        (triton.cdiv(gradient.numel(), SUM_BLOCK),),
+        (cdiv(gradient.numel(), SUM_BLOCK),),
         gradient.device,
         gradient,
         upstream,

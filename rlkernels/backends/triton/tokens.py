@@ -9,6 +9,7 @@ from torch import Tensor
 from rlkernels.backends.interface import LOG_RATIO_LIMIT, SUM_BLOCK, Tokens
 from rlkernels.backends.triton.dtypes import widen
 from rlkernels.backends.triton.exact import BLOCK, INFINITY, clamp, exp, is_finite
+from rlkernels.backends.triton.launch import cdiv
 from rlkernels.objectives import Rule
 
 RATIO_LIMIT = tl.constexpr(LOG_RATIO_LIMIT)
@@ -152,8 +153,8 @@ class Layout:
         longest = self.width
         if self._packed:
             # The true lengths are on the device. Spare programs end at once, and a longer sequence takes more turns.
-            longest = min(longest, 4 * triton.cdiv(self.width, max(self.n_sequences, 1)))
-        return self.n_sequences, min(triton.cdiv(longest, SUM_BLOCK), max_programs_a_sequence)
+            longest = min(longest, 4 * cdiv(self.width, max(self.n_sequences, 1)))
+        return self.n_sequences, min(cdiv(longest, SUM_BLOCK), max_programs_a_sequence)
 
     def arguments(self, *inputs: Tensor | None) -> list[Any]:
         """A pointer, a sequence stride and a token stride for each input.

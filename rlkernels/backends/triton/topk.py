@@ -7,7 +7,7 @@ from torch import Tensor
 
 from rlkernels.backends.triton.dtypes import widen
 from rlkernels.backends.triton.exact import EXACT, at_least, exp, log
-from rlkernels.backends.triton.launch import launch, run_time_range, unspecialized_jit
+from rlkernels.backends.triton.launch import cdiv, launch, run_time_range, unspecialized_jit
 from rlkernels.backends.vocab_interface import REST_FLOOR
 
 _ROWS = tl.constexpr(256)
@@ -64,6 +64,6 @@ def topk_divergence(logprobs: Tensor, old_logprobs: Tensor, metric: str) -> Tens
     n_rows, k = logprobs.shape
     out = logprobs.new_empty(n_rows, dtype=torch.float32)
     inputs = [argument for x in (logprobs, old_logprobs) for argument in (x, *x.stride())]
-    grid = (triton.cdiv(n_rows, _ROWS.value),)
+    grid = (cdiv(n_rows, _ROWS.value),)
     launch(_topk_kernel, grid, out.device, *inputs, out, n_rows, k, metric == "kl", **EXACT)
     return out

@@ -21,7 +21,7 @@ from rlkernels.backends.triton.vocab_rows import (
 from rlkernels.backends.vocab_interface import Tile, Transform
 
 
-@triton.jit(do_not_specialize=[*UNSPECIALIZED, "n_scored"])
+@triton.jit(do_not_specialize=[*UNSPECIALIZED, "n_scored", "totals_ptr", "upstream_ptr"])
 def _gradient_kernel(
     logits_ptr: tl.tensor,
     batch_stride: tl.int64,

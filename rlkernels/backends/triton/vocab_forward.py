@@ -6,7 +6,7 @@ from torch import Tensor
 
 from rlkernels.backends.triton.exact import INFINITY, nan
 from rlkernels.backends.triton.fast import LN_2, LOG2_E, exponent
-from rlkernels.backends.triton.launch import launch, run_time_range, unspecialized_jit
+from rlkernels.backends.triton.launch import cdiv, launch, run_time_range, unspecialized_jit
 from rlkernels.backends.triton.vocab_rows import (
     ID_BLOCK,
     IGNORED,
@@ -44,7 +44,7 @@ def _total(sums: tl.tensor) -> tl.tensor:
     return tl.sum(sums.to(tl.float64))
 
 
-@triton.jit(do_not_specialize=UNSPECIALIZED)
+@triton.jit(do_not_specialize=[*UNSPECIALIZED, "partial_ptr"])
 def _scan_kernel(
     logits_ptr: tl.tensor,
     batch_stride: tl.int64,
@@ -157,6 +157,6 @@ def scan_logits(tile: Tile, transform: Transform, with_moment: bool, partial: Te
 
 def merge_partials(partials: Tensor, picked: Tensor, ids: Tensor, vocab_size: int, gain: float, out: RowScores) -> None:
     outputs = (output if output.numel() else None for output in out)
-    grid = (triton.cdiv(ids.shape[0], _MERGED_ROWS.value),)
+    grid = (cdiv(ids.shape[0], _MERGED_ROWS.value),)
     sizes = (partials.shape[0], *ids.shape, vocab_size)
     launch(_merge_kernel, grid, ids.device, partials, picked, ids, *outputs, *sizes, gain, enable_fp_fusion=False)

@@ -16,8 +16,9 @@ ID_BLOCK = tl.constexpr(32)
 # A thread takes two runs of eight logits a step, and a run of half-precision logits is one 128-bit load.
 RUNS, RUN = tl.constexpr(512), tl.constexpr(8)
 STEP = tl.constexpr(RUNS.value * RUN.value)
-# Widths and strides stay specialized: their divisibility by 16 is what allows wide loads.
-UNSPECIALIZED = ["length", "n_ids", "offset"]
+# The logits, their width and their strides stay specialized: divisibility by 16 is what allows wide loads.
+# The small per-row tensors are slices, whose alignment follows the number of rows.
+UNSPECIALIZED = ["length", "n_ids", "offset", "ids_ptr", "picked_ptr"]
 
 
 @triton.jit
