@@ -17,19 +17,28 @@ settings.register_profile("seeded", derandomize=True, deadline=None, suppress_he
 settings.load_profile("seeded")
 
 
+def pytest_configure(config):
+    config.addinivalue_line("markers", "gpu: runs on the GPU if there is one; `make gpu-report` selects these")
+
+
+def _marked(target):
+    for_gpu = target.backend == "triton" or target.device == "cuda"
+    return pytest.param(target, marks=pytest.mark.gpu if for_gpu else (), id=str(target))
+
+
 def _activate(request, monkeypatch):
     if request.param.isa:
         monkeypatch.setenv("RLKERNELS_CPU_ISA", request.param.isa)
     return request.param
 
 
-@pytest.fixture(params=TARGETS, ids=str)
+@pytest.fixture(params=list(map(_marked, TARGETS)))
 def target(request, monkeypatch):
     """Every backend and instruction set of this machine, the reference included."""
     return _activate(request, monkeypatch)
 
 
-@pytest.fixture(params=KERNELS, ids=str)
+@pytest.fixture(params=list(map(_marked, KERNELS)))
 def kernel(request, monkeypatch):
     """Every backend and instruction set of this machine but the reference."""
     return _activate(request, monkeypatch)

@@ -1,13 +1,19 @@
 """The backends that this machine has."""
 
 import importlib.util
+import os
 from pathlib import Path
 from typing import NamedTuple
 
 import torch
 
-from rlkernels.backends.cpu import INSTRUCTION_SETS
+try:
+    from rlkernels.backends.cpu import INSTRUCTION_SETS
+except ImportError:
+    # The GPU's tests need no C++ module. Those of the module itself import it, and fail.
+    INSTRUCTION_SETS = ()
 
+HAS_GPU = torch.cuda.is_available()
 DATA = Path(__file__).parents[1] / "data"
 
 
@@ -25,7 +31,8 @@ class Target(NamedTuple):
 
 
 REFERENCE = Target("reference")
+TRITON = Target("triton", "cuda" if HAS_GPU and os.environ.get("TRITON_INTERPRET", "0") == "0" else "cpu")
 KERNELS = [Target("cpu", isa=isa) for isa in INSTRUCTION_SETS]
 if importlib.util.find_spec("triton"):
-    KERNELS.append(Target("triton", "cuda" if torch.cuda.is_available() else "cpu"))
-TARGETS = [REFERENCE, *KERNELS, *([Target("reference", "cuda")] if torch.cuda.is_available() else [])]
+    KERNELS.append(TRITON)
+TARGETS = [REFERENCE, *KERNELS, *([Target("reference", "cuda")] if HAS_GPU else [])]

@@ -53,13 +53,13 @@ def assert_same_bits(actual, expected):
 
 
 def moved(value, device):
-    """Keeps the strides, which Tensor.to does not for a view with gaps."""
+    """Keeps the strides and a lazy negation, which Tensor.to does not."""
     if not isinstance(value, torch.Tensor) or value.device.type == device:
         return value
     storage = value.untyped_storage().to(device=torch.device(device))
-    return torch.empty(0, dtype=value.dtype, device=device).set_(
-        storage, value.storage_offset(), value.shape, value.stride()
-    )
+    view = torch.empty(0, dtype=value.dtype, device=device)
+    view.set_(storage, value.storage_offset(), value.shape, value.stride())
+    return torch._neg_view(view) if value.is_neg() else view
 
 
 def call(function, target, *tensors, **options):

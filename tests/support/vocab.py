@@ -59,8 +59,10 @@ def run_linear(target, head, *tensors, upstream=None, **options):
     return with_gradients(scores, leaves, upstream)
 
 
-def run_plain_linear(head, *tensors, upstream=None, **options):
-    leaves = [leaf(tensor) for tensor in head]
+def run_plain_linear(head, *tensors, upstream=None, device="cpu", **options):
+    leaves = [leaf(tensor, device) for tensor in head]
+    tensors = (moved(tensor, device) for tensor in tensors)
+    options = {name: moved(value, device) for name, value in options.items()}
     return with_gradients(plain_scores(F.linear(*leaves), *tensors, **options), leaves, upstream)
 
 
