@@ -46,9 +46,15 @@ def run_token(target, logits, *tensors, upstream=None, **options):
     return with_gradients(call(rk.token_logprobs, target, logits, *tensors, **options), [logits], upstream)
 
 
-def run_plain_token(logits, *tensors, upstream=None, **options):
-    logits = leaf(logits)
-    return with_gradients(plain_scores(logits, *tensors, **options), [logits], upstream)
+def _plain_beside(logits, tensors, options):
+    device = logits.device.type
+    options = {name: moved(value, device) for name, value in options.items()}
+    return plain_scores(logits, *(moved(tensor, device) for tensor in tensors), **options)
+
+
+def run_plain_token(logits, *tensors, upstream=None, device="cpu", **options):
+    logits = leaf(logits, device)
+    return with_gradients(_plain_beside(logits, tensors, options), [logits], upstream)
 
 
 def run_linear(target, head, *tensors, upstream=None, **options):
@@ -61,9 +67,7 @@ def run_linear(target, head, *tensors, upstream=None, **options):
 
 def run_plain_linear(head, *tensors, upstream=None, device="cpu", **options):
     leaves = [leaf(tensor, device) for tensor in head]
-    tensors = (moved(tensor, device) for tensor in tensors)
-    options = {name: moved(value, device) for name, value in options.items()}
-    return with_gradients(plain_scores(F.linear(*leaves), *tensors, **options), leaves, upstream)
+    return with_gradients(_plain_beside(F.linear(*leaves), tensors, options), leaves, upstream)
 
 
 def make_logits(shape, dtype=torch.float32, spread=3.0, seed=0):
