@@ -5,6 +5,7 @@ import sys
 from collections.abc import Sequence
 from types import ModuleType
 
+import rlkernels
 from rlkernels.cli import audit, calibrate, drift, serve, trajectories
 from rlkernels.cli.terminal import printable
 from rlkernels.diagnostics.errors import InputError
@@ -22,6 +23,7 @@ _EXIT_BAD_INPUT = 2
 
 def main(argv: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(prog="rlkernels", description="Fused kernels for RL on language models.")
+    parser.add_argument("--version", action="version", version=f"%(prog)s {rlkernels.__version__}")
     subparsers = parser.add_subparsers(dest="command", required=True)
     for name, command in _COMMANDS.items():
         command.add_arguments(subparsers.add_parser(name, help=command.__doc__, description=command.__doc__))

@@ -15,6 +15,7 @@ from rlkernels.serving.saved_logits import Examples, read_examples
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.usage = "%(prog)s FILE [options]"  # after --labels, FILE would pass for one more label
     parser.add_argument(
         "examples",
         type=Path,

@@ -32,6 +32,7 @@ _VERDICTS = {True: Text("pass", "green"), False: Text("FAIL", "bold red"), None:
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.usage = "%(prog)s RUN_DIR [options]"  # after --delta, RUN_DIR would pass for one more value
     parser.add_argument("run_dir", type=Path, metavar="RUN_DIR", help="the folder with events.jsonl")
     parser.add_argument(
         "--output-dir", type=Path, metavar="D", help="for analysis.json and drift.png (default: RUN_DIR)"

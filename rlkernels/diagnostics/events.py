@@ -45,7 +45,8 @@ def read_run(directory: Path) -> RunLog:
     log = RunLog()
     folders = [(0, directory), *layout.numbered(directory, layout.RANK_FOLDER)]
     if not any((folder / layout.EVENTS_FILE).exists() for _, folder in folders):
-        raise InputError(f"{directory / layout.EVENTS_FILE}: no such file; give the folder that the run recorded")
+        hint = layout.hint_at_subfolder(directory) or "; give the folder that the run recorded"
+        raise InputError(f"{directory / layout.EVENTS_FILE}: no such file{hint}")
     ranks = [(rank, _read_rank(folder, rank, log)) for rank, folder in folders if folder.is_dir()]
     for _, shares in ranks:
         for update, share in shares.items():

@@ -68,6 +68,12 @@ def open_folder(directory: str | os.PathLike[str]) -> Path:
     return path
 
 
+def hint_at_subfolder(directory: Path) -> str:
+    """The end of an error, for a user who gave a trainer's output folder in place of the recording inside it."""
+    found = sorted(directory.glob(f"*/{FORMAT_FILE}"))
+    return f"; did you mean {found[0].parent}?" if found else ""
+
+
 def check_version(directory: Path) -> None:
     """A folder that states no version is version 1."""
     path = directory / FORMAT_FILE

@@ -116,7 +116,7 @@ def analyze_trajectories(
         if tally.size:
             tallies.append(tally)
     if not tallies:
-        cause = f" ({warnings[0]})" if warnings else ""
+        cause = f" ({warnings[0]})" if warnings else layout.hint_at_subfolder(root)
         raise InputError(f"{root}: no readable episode in step_N/train/*.json{cause}")
     if unrewarded := {tally.step: count for tally in tallies if (count := tally.size - len(tally.rewards))}:
         warnings.append(

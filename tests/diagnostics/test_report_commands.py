@@ -195,6 +195,19 @@ def test_an_odd_path_is_named_as_text(command, arguments, path, shown):
     assert status == 2 and f"{shown}: no such".lower() in errors.lower()
 
 
+@pytest.mark.parametrize("name", ["drift", "trajectories"])
+def test_a_trainers_output_folder_points_to_the_recording_inside(command, tmp_path, name):
+    rk.RunRecorder(tmp_path / "run")
+    status, _, errors = command(name, tmp_path)
+    assert status == 2 and errors.endswith(f"; did you mean {tmp_path / 'run'}?\n")
+
+
+def test_version(command, capsys):
+    with pytest.raises(SystemExit, match="0"):
+        command("--version")
+    assert capsys.readouterr().out == f"rlkernels {rk.__version__}\n"
+
+
 def test_the_drift_plot_shows_the_analysis(figures):
     analysis = analyze_drift(DATA / "run")
     plot_drift(analysis, "unused.png")
