@@ -7,10 +7,10 @@ import importlib
 import re
 import runpy
 import sys
+import tomllib
 from pathlib import Path
 
 import pytest
-import tomllib
 
 from rlkernels.cli import main
 from rlkernels.diagnostics.extras import EXTRA_OF, require

@@ -1,0 +1,98 @@
+"""Compares each block that cannot be run with the thing that it shows. A check runs where its block stands."""
+
+import inspect
+import json
+import re
+import runpy
+from pathlib import Path
+
+import pytest
+import torch
+
+import rlkernels as rk
+from tests.docs.pages import ROOT
+
+
+def signatures(text):
+    for name, parameters in re.findall(r"^(\w+)(\(.*?\))(?=$| ->)", text, re.MULTILINE | re.DOTALL):
+        namespace = dict(vars(rk))
+        exec(f"def shown{parameters}: pass", namespace)
+        actual = inspect.signature(getattr(rk, name)).parameters.values()
+        shown = inspect.signature(namespace["shown"]).parameters.values()
+        assert [(p.name, p.kind, p.default) for p in shown] == [(p.name, p.kind, p.default) for p in actual]
+    for name, fields in re.findall(r"-> (\w+)\((.*)\)", text):
+        assert getattr(rk, name)._fields == tuple(fields.split(", "))
+
+
+def run_folder(text):
+    """The page has just recorded rank 0."""
+    rk.RunRecorder("run", rank=1).finish_update(1)
+    for line in text.splitlines():
+        name, content = line.split(maxsplit=1)
+        assert Path("run", name).exists()
+        assert not content.startswith("{") or json.loads(content) == json.loads(Path("run", name).read_text())
+
+
+def calibration_file(text):
+    from rlkernels.serving import ConformalCalibrator
+
+    shown, written = json.loads(text), json.loads(Path("my-model/calibration.json").read_text())
+    assert _shape(shown) == _shape(written)
+    assert ConformalCalibrator.from_dict(shown).to_dict() == shown
+
+
+def canary_file(text):
+    assert _shape(json.loads(text)) == _shape(json.loads(Path("my-model/canary.json").read_text()))
+
+
+def _shape(value):
+    if isinstance(value, dict):
+        return {key: _shape(item) for key, item in value.items()}
+    return [_shape(item) for item in value] if isinstance(value, list) else type(value)
+
+
+def claims_answer(text):
+    parse = runpy.run_path(str(ROOT / "examples" / "claims_grpo" / "answers.py"))["parse"]
+    assert str(parse(text)) == text.strip()
+
+
+def verl_overrides(text):
+    """Each key is one of verl's. The page's overrides so far select DPPO: with a cap of 3, then with our defaults."""
+    import verl
+    from omegaconf import OmegaConf
+    from verl.trainer.ppo.core_algos import get_policy_loss_fn
+
+    from tests.integrations.verl_inputs import actor_config, drifted_batch, evaluate
+
+    saved = Path("overrides.yaml")
+    config = OmegaConf.load(
+        saved if saved.exists() else Path(verl.__file__).parent / "trainer/config/_generated_ppo_trainer.yaml"
+    )
+    expected = rk.DPPO() if saved.exists() else rk.DPPO(delta=0.2, ratio_cap=3.0)
+    OmegaConf.set_struct(config, True)
+    config.merge_with_dotlist(text.split())
+    OmegaConf.save(config, saved)
+
+    actor, batch = config.actor_rollout_ref.actor, drifted_batch()
+    settings = actor_config(**{key: actor[key] for key in actor if key.startswith("clip_ratio")})
+    loss = evaluate(get_policy_loss_fn(actor.policy_loss.loss_mode), batch, settings)[0]
+    assert torch.equal(loss, rk.policy_loss(*batch.values(), objective=expected).loss)
+
+
+# By the page, and the heading that the block stands under.
+CHECKS = {
+    ("diagnostics.md", "Format, version 1"): run_folder,
+    ("serving.md", "Calibration"): calibration_file,
+    ("serving.md", "Canary"): canary_file,
+    ("training-example.md", "The environment"): claims_answer,
+    ("verl.md", "verl"): verl_overrides,
+}
+
+
+def check(block):
+    if block.language == "text" and re.match(r"\w+\(.*?\)($| ->)", block.text, re.MULTILINE | re.DOTALL):
+        signatures(block.text)
+    elif found := CHECKS.get((block.page.name, block.headings[-1])):
+        found(block.text)
+    else:
+        pytest.fail(f"{block}: no test covers this block. Mark it python or sh, or add a check to tests/docs/checks.py")
