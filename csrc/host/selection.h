@@ -1,23 +1,25 @@
-// Exact order statistics by radix selection. Non-negative floats order as their bits do, so three counting passes
-// find the bits of each wanted value from the top down, with no sort and no copy.
+// Exact order statistics without a sort. Non-negative floats order as their bits do, so one counting pass finds the
+// narrow bin that holds each wanted rank, and a second copies out those bins to select from.
 #pragma once
 
 #include <algorithm>
 #include <cstdint>
+#include <memory>
+#include <utility>
 #include <vector>
 
 #include "host/runtime.h"
 
 namespace rlk {
 
-class RadixSelection {
+class Selection {
  public:
   struct Keys {
     const uint32_t* data;
     int64_t length;
   };
 
-  RadixSelection(const std::vector<Keys>& arrays, int threads) {
+  Selection(const std::vector<Keys>& arrays, int threads) {
     for (const Keys& keys : arrays) {
       for (int64_t start = 0; start < keys.length; start += kChunk) {
         chunks_.push_back({keys.data + start, std::min(kChunk, keys.length - start)});
@@ -28,32 +30,40 @@ class RadixSelection {
 
   // Returns the keys of the given ranks. Infinities mark tokens that do not count, and are passed over.
   std::vector<uint32_t> select(std::vector<int64_t> ranks) const {
-    std::vector<uint32_t> found(ranks.size(), 0);
-    for (const int shift : {kTopShift, kDigitBits, 0}) {
-      std::vector<uint32_t> prefixes = found;
-      std::sort(prefixes.begin(), prefixes.end());
-      prefixes.erase(std::unique(prefixes.begin(), prefixes.end()), prefixes.end());
-      const int bins = shift == kTopShift ? kTopBins : kDigitBins;
-      const std::vector<int64_t> counts = shift == kTopShift ? count_top_digits() : count_digits(prefixes, shift);
-      for (size_t target = 0; target < ranks.size(); ++target) {
-        const int64_t row = std::lower_bound(prefixes.begin(), prefixes.end(), found[target]) - prefixes.begin();
-        const int64_t* histogram = counts.data() + row * bins;
-        uint32_t digit = 0;
-        while (digit + 1 < uint32_t(bins) && ranks[target] >= histogram[digit]) ranks[target] -= histogram[digit++];
-        found[target] = found[target] << kDigitBits | digit;
-      }
+    const std::vector<int64_t> counts = count_bins();
+    std::vector<int64_t> totals(counts.begin(), counts.begin() + kBins);
+    for (size_t i = kBins; i < counts.size(); ++i) totals[i % kBins] += counts[i];
+
+    std::vector<int> bins;
+    for (int64_t& rank : ranks) {
+      int bin = 0;
+      while (bin < kInfinityBin && rank >= totals[bin]) rank -= totals[bin++];
+      bins.push_back(bin);
+    }
+
+    const Copies copies = copy_bins(bins, counts);
+    std::vector<uint32_t> found(ranks.size(), kInfinityBits);
+    for (size_t target = 0; target < ranks.size(); ++target) {
+      if (bins[target] == kInfinityBin) continue;
+      uint32_t* first = copies.keys.get() + copies.starts[bins[target]];
+      found[target] = nth_in_bin(first, first + totals[bins[target]], ranks[target]);
     }
     return found;
   }
 
  private:
-  // A wide first digit (the exponent and five bits more) leaves few keys for the later passes to look at closely.
-  static constexpr int kDigitBits = 9, kDigitBins = 1 << kDigitBits;
-  static constexpr int kTopShift = 2 * kDigitBits, kTopBins = 1 << (31 - kTopShift);
+  // A bin is the exponent and five bits more, which on a smooth distribution is about one key in a hundred.
+  static constexpr int kBinShift = 18, kBins = 1 << (31 - kBinShift);
   static constexpr uint32_t kInfinityBits = 0x7f800000;
+  static constexpr int kInfinityBin = kInfinityBits >> kBinShift;
   static constexpr int64_t kChunk = 1 << 12, kChunksPerWorker = 8, kRun = 64;
 
-  static uint32_t top_digit(uint32_t key) { return key >> kTopShift & (kTopBins - 1); }
+  struct Copies {
+    std::unique_ptr<uint32_t[]> keys;
+    std::vector<int64_t> starts;  // of each bin
+  };
+
+  static uint32_t bin_of(uint32_t key) { return key >> kBinShift & (kBins - 1); }
 
   static bool is_padding(const uint32_t* run) {
     uint32_t differences = 0;
@@ -61,53 +71,68 @@ class RadixSelection {
     return differences == 0;
   }
 
-  // Calls visit(keys, length, counts) on runs of keys, with a table for each worker, and adds up the tables.
+  // Calls visit(worker, keys, length) on runs of keys. A worker gets the same runs in every pass.
   template <class Visit>
-  std::vector<int64_t> count(int64_t size, Visit visit) const {
-    std::vector<int64_t> tables(workers_ * size);
+  void for_each_run(Visit visit) const {
     parallel_for(workers_, 1, workers_, [&](int64_t worker) {
       for (size_t index = worker; index < chunks_.size(); index += workers_) {
-        const Keys& chunk = chunks_[index];
-        for (int64_t start = 0; start < chunk.length; start += kRun) {
-          const int length = std::min(kRun, chunk.length - start);
-          if (length == kRun && is_padding(chunk.data + start)) continue;
-          visit(chunk.data + start, length, tables.data() + worker * size);
+        const Keys chunk = chunks_[index];
+        int64_t start = 0;
+        for (; start + kRun <= chunk.length; start += kRun) {
+          if (!is_padding(chunk.data + start)) visit(worker, chunk.data + start, kRun);
         }
+        visit(worker, chunk.data + start, chunk.length - start);
       }
     });
-    for (int64_t worker = 1; worker < workers_; ++worker) {
-      for (int64_t i = 0; i < size; ++i) tables[i] += tables[worker * size + i];
+  }
+
+  // A histogram for each worker.
+  std::vector<int64_t> count_bins() const {
+    std::vector<int64_t> counts(workers_ * kBins);
+    for_each_run([table = counts.data()](int64_t worker, const uint32_t* keys, int length) {
+      for (int i = 0; i < length; ++i) ++table[worker * kBins + bin_of(keys[i])];
+    });
+    return counts;
+  }
+
+  // `cursors` comes as the workers' counts, which say where each will write.
+  Copies copy_bins(const std::vector<int>& bins, std::vector<int64_t> cursors) const {
+    uint8_t wanted[kBins] = {};
+    Copies copies{nullptr, std::vector<int64_t>(kBins)};
+    int64_t size = 0;
+    for (const int bin : bins) {
+      if (bin == kInfinityBin || std::exchange(wanted[bin], 1)) continue;
+      copies.starts[bin] = size;
+      for (int64_t worker = 0; worker < workers_; ++worker) size += std::exchange(cursors[worker * kBins + bin], size);
     }
-    tables.resize(size);
-    return tables;
-  }
+    copies.keys.reset(new uint32_t[size]);
 
-  std::vector<int64_t> count_top_digits() const {
-    return count(kTopBins, [](const uint32_t* keys, int length, int64_t* counts) {
-      for (int i = 0; i < length; ++i) ++counts[top_digit(keys[i])];
-    });
-  }
-
-  // One histogram of the digit at `shift` for each of the sorted prefixes.
-  std::vector<int64_t> count_digits(const std::vector<uint32_t>& prefixes, int shift) const {
-    const int prefix_shift = shift + kDigitBits;
-    std::vector<uint8_t> wanted(kTopBins);
-    for (const uint32_t prefix : prefixes) wanted[top_digit(prefix << prefix_shift)] = 1;
-    return count(prefixes.size() * kDigitBins, [&](const uint32_t* keys, int length, int64_t* counts) {
-      // Filtering without a branch first spares a misprediction for each match.
-      uint32_t candidates[kRun];
-      int n_candidates = 0;
-      for (int i = 0; i < length; ++i) {
-        candidates[n_candidates] = keys[i];
-        n_candidates += wanted[top_digit(keys[i])];
-      }
-      for (int i = 0; i < n_candidates; ++i) {
-        const uint32_t prefix = candidates[i] >> prefix_shift;
-        const auto row = std::lower_bound(prefixes.begin(), prefixes.end(), prefix);
-        if (row == prefixes.end() || *row != prefix) continue;
-        ++counts[(row - prefixes.begin()) * kDigitBins + (candidates[i] >> shift & (kDigitBins - 1))];
+    for_each_run([&, out = copies.keys.get()](int64_t worker, const uint32_t* keys, int length) {
+      // Collecting the matches as bits spares a misprediction for each.
+      uint64_t matches = 0;
+      for (int i = length - 1; i >= 0; --i) matches = 2 * matches + wanted[bin_of(keys[i])];
+      for (; matches; matches &= matches - 1) {
+        const uint32_t key = keys[__builtin_ctzll(matches)];
+        out[cursors[worker * kBins + bin_of(key)]++] = key;
       }
     });
+    return copies;
+  }
+
+  // Two counting passes find the rest of the key's bits. Unlike a partition they take no longer on many equal keys.
+  static uint32_t nth_in_bin(const uint32_t* first, const uint32_t* last, int64_t rank) {
+    constexpr int kDigitBits = kBinShift / 2, kDigits = 1 << kDigitBits;
+    uint32_t prefix = *first >> kBinShift;
+    for (const int shift : {kDigitBits, 0}) {
+      int64_t counts[kDigits] = {};
+      for (const uint32_t* key = first; key < last; ++key) {
+        counts[*key >> shift & (kDigits - 1)] += *key >> (shift + kDigitBits) == prefix;
+      }
+      int digit = 0;
+      while (digit + 1 < kDigits && rank >= counts[digit]) rank -= counts[digit++];
+      prefix = prefix << kDigitBits | digit;
+    }
+    return prefix;
   }
 
   std::vector<Keys> chunks_;

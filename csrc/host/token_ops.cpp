@@ -174,7 +174,7 @@ void order_statistics(const std::vector<Tensor>& magnitudes, const Tensor& total
   const double count = totals[drift::kTokens] - totals[drift::kNonfinite];
   require(count >= 0 && count < 0x1p53, "totals", "hold a count of tokens");
 
-  std::vector<RadixSelection::Keys> keys;
+  std::vector<Selection::Keys> keys;
   for (const Tensor& tensor : magnitudes) {
     keys.push_back({tensor.elements<uint32_t>("magnitudes", DType::Float32, tensor.numel()), tensor.numel()});
   }
@@ -184,7 +184,7 @@ void order_statistics(const std::vector<Tensor>& magnitudes, const Tensor& total
     const double position = level * std::max(count - 1, 0.0);
     ranks.insert(ranks.end(), {int64_t(std::floor(position)), int64_t(std::ceil(position))});
   }
-  for (const uint32_t bits : RadixSelection(keys, threads).select(ranks)) {
+  for (const uint32_t bits : Selection(keys, threads).select(ranks)) {
     float value;
     std::memcpy(&value, &bits, sizeof value);
     *neighbours++ = count > 0 ? value : 0.0;

@@ -2,7 +2,7 @@
 // exp does so with and without fused multiply-adds, so it is the one place on the exact path that may use them.
 #pragma once
 
-#include "simd/vector.h"
+#include "simd/table.h"
 
 namespace rlk::RLK_ISA {
 
@@ -17,11 +17,10 @@ constexpr float kExpLimit = 112.0f;
 // Each step is taken for all of them together: a core does not look far enough ahead to overlap such long chains of
 // dependent instructions by itself, and one register at a time takes three times as long.
 template <int kCount>
-RLK_INLINE void exact_exp(const float* x, float* out) {
+RLK_INLINE void exp_in_float64(const float* x, float* out) {
   constexpr int kChains = kCount / kDoubleLanes;
   // Adding this rounds to an integer and leaves it in the low bits, with the exponent's bias added.
   constexpr double kShifter = 0x1.8p52 + 1023;
-  constexpr double kLog2E = 0x1.71547652b82fep0;
   static constexpr double kTaylor[] = {1.0 / 479001600, 1.0 / 39916800, 1.0 / 3628800, 1.0 / 362880, 1.0 / 40320,
                                        1.0 / 5040,      1.0 / 720,      1.0 / 120,     1.0 / 24,     1.0 / 6,
                                        1.0 / 2,         1.0,            1.0};
@@ -43,10 +42,64 @@ RLK_INLINE void exact_exp(const float* x, float* out) {
   for (int i = 0; i < kChains; ++i) store_rounded(out + i * kDoubleLanes, series[i] * scale[i]);
 }
 
+// Two roundings that enclose an exponential. Where they agree, that is the correct one.
+struct Enclosure {
+  Floats one, other;
+};
+
+// Within ±kEnclosedLimit no intermediate value is subnormal.
+constexpr float kEnclosedLimit = 50.0f;
+
+// Carries about 36 bits in pairs of float32, in half the instructions of float64. It needs fused multiply-adds.
+RLK_INLINE Enclosure enclose_exp(Floats x) {
+  constexpr float kLn2Head = kLn2, kLn2Tail = kLn2 - kLn2Head;
+  constexpr float kSlack = 0x1p-21f;  // bounds the relative error of `low`
+
+  // exp(x) = power·exp(head + tail), where the subtraction that gives `head` is exact.
+  const Floats shifted = multiply_add(x, splat(kLog2E), splat(kStepShifter)), step = shifted - kStepShifter;
+  const Floats power = power_of_step(shifted);
+  const Floats head = multiply_add(step, splat(-kLn2Head), x);
+  const Floats tail = multiply_add(step, splat(-kLn2Tail), error_of_step(shifted));
+
+  // exp(r) = 1 + head + rest
+  const Floats r = head + tail;
+  Floats series = kSteps == 32 ? splat(1.0f / 24) : multiply_add(r, splat(1.0f / 120), splat(1.0f / 24));
+  series = multiply_add(r, multiply_add(r, series, splat(1.0f / 6)), splat(0.5f));
+  const Floats rest = multiply_add(r * r, series, tail);
+
+  const Floats high = multiply_add(power, head, power);
+  const Floats low = multiply_add(power, rest, multiply_add(power, head, power - high));
+  return {multiply_add(low, splat(1 - kSlack), high), multiply_add(low, splat(1 + kSlack), high)};
+}
+
+// exp of kRegisters registers. `out` may be `x`.
+template <int kRegisters>
+RLK_INLINE void exact_exp(const float* x, float* out) {
+  if constexpr (kSteps > 1) {
+    Floats results[kRegisters], largest{};
+    Mask unsure{};
+#pragma GCC unroll 4
+    for (int i = 0; i < kRegisters; ++i) {
+      const Floats value = load<Floats>(x + i * kLanes);
+      const auto [one, other] = enclose_exp(value);
+      results[i] = one;
+      unsure |= one != other;
+      largest = at_least(largest, abs(value));
+    }
+    if (__builtin_expect(!any(unsure | (largest > kEnclosedLimit)), true)) {
+#pragma GCC unroll 4
+      for (int i = 0; i < kRegisters; ++i) store(out + i * kLanes, results[i]);
+      return;
+    }
+  }
+  for (int i = 0; i < kRegisters * kLanes; i += kLanes) store(out + i, clamp(load<Floats>(x + i), kExpLimit));
+  exp_in_float64<kRegisters * kLanes>(out, out);
+}
+
 RLK_INLINE Floats exact_exp(Floats x) {
   float lanes[kLanes];
-  store(lanes, clamp(x, kExpLimit));
-  exact_exp<kLanes>(lanes, lanes);
+  store(lanes, x);
+  exact_exp<1>(lanes, lanes);
   return load<Floats>(lanes);
 }
 

@@ -1,7 +1,7 @@
 // exp and tanh to about one unit in the last place, for loops over a whole vocabulary.
 #pragma once
 
-#include "simd/vector.h"
+#include "simd/table.h"
 
 namespace rlk::RLK_ISA {
 
@@ -14,6 +14,10 @@ struct Group {
   Floats registers[kGroupRegisters];
 };
 
+RLK_INLINE Group load_group(const float* x) {
+  return {{load<Floats>(x), load<Floats>(x + kLanes), load<Floats>(x + 2 * kLanes), load<Floats>(x + 3 * kLanes)}};
+}
+
 RLK_INLINE Floats part(const Group& group, int index) { return group.registers[index]; }
 RLK_INLINE Floats part(float value, int) { return splat(value); }
 
@@ -22,15 +26,6 @@ template <class Function, class... Operands>
 RLK_INLINE Group each(Function function, const Operands&... operands) {
   return {{function(part(operands, 0)...), function(part(operands, 1)...), function(part(operands, 2)...),
            function(part(operands, 3)...)}};
-}
-
-// a·b + c, rounded once where the instruction set can.
-RLK_INLINE Floats multiply_add(Floats a, Floats b, Floats c) {
-#if defined(RLK_X86) && defined(__FMA__)
-  return RLK_X86(fmadd_ps)(a, b, c);
-#else
-  return a * b + c;
-#endif
 }
 
 template <class... Rest>
@@ -54,18 +49,19 @@ class Decay {
 
   // `d` comes from `below`.
   RLK_INLINE Group operator()(const Group& d) const {
-    // The addition rounds to an integer and leaves it in the low bits, with the exponent's bias added.
-    constexpr float kShifter = 0x1.8p23f + 127;
-    const Group shifted = each(multiply_add, d, rate_, kShifter);
-    const Group fraction = each(multiply_add, d, rate_, each([](Floats x) { return kShifter - x; }, shifted));
-    // A minimax fit of 2ˣ on [−½, ½].
-    const Group power =
-        polynomial(fraction, 1.0f, 0.6931472f, 0.24022648f, 0.0555036f, 0.009618507f, 0.0013390809f, 0.00015326007f);
-    return each([](Floats x, Floats n) { return x * bit_cast<Floats>(bit_cast<Words>(n) << 23); }, power, shifted);
+    const Group shifted = each(multiply_add, d, rate_, kStepShifter);
+    const Group rest = each(multiply_add, d, rate_, each([](Floats x) { return kStepShifter - x; }, shifted));
+    return each([](Floats x, Floats shifted) { return x * power_of_step(shifted); }, power_near_zero(rest), shifted);
   }
 
  private:
-  static constexpr double kLog2E = 0x1.71547652b82fep0;
+  // Minimax fits of 2ˣ within half a step of 0.
+  static RLK_INLINE Group power_near_zero(const Group& x) {
+    if (kSteps == 32) return polynomial(x, 1.0f, 0.6931573f, 0.2402266f);
+    if (kSteps == 8) return polynomial(x, 1.0f, 0.69314724f, 0.24025764f, 0.05549622f);
+    return polynomial(x, 1.0f, 0.6931472f, 0.24022648f, 0.0555036f, 0.009618507f, 0.0013390809f, 0.00015326007f);
+  }
+
   float rate_, floor_;
 };
 

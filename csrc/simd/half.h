@@ -7,7 +7,16 @@ namespace rlk::RLK_ISA {
 
 typedef uint16_t Halves __attribute__((vector_size(2 * kLanes)));
 
-RLK_INLINE Words load_halves(const void* source) { return __builtin_convertvector(load<Halves>(source), Words); }
+RLK_INLINE Words load_halves(const void* source) {
+#if defined(RLK_X86) && RLK_LANES == 16
+  return Words(_mm512_cvtepu16_epi32(load<__m256i>(source)));  // GCC 12 would widen in two pieces
+#elif defined(RLK_X86) && RLK_LANES == 8
+  return Words(_mm256_cvtepu16_epi32(load<__m128i>(source)));
+#else
+  return __builtin_convertvector(load<Halves>(source), Words);
+#endif
+}
+
 RLK_INLINE void store_halves(void* target, Words bits) { store(target, __builtin_convertvector(bits, Halves)); }
 
 RLK_INLINE Floats load_bfloat16(const void* source) { return bit_cast<Floats>(load_halves(source) << 16); }

@@ -4,6 +4,7 @@
 
 #include <cstdint>
 #include <cstring>
+#include <type_traits>
 
 #if defined(__SSE2__)
 // GCC 12 mistakes the placeholder operands inside its own AVX-512 intrinsics for faults.
@@ -87,19 +88,37 @@ RLK_INLINE bool any(Mask mask) {
 #endif
 }
 
-RLK_INLINE int32_t sum_lanes(Ints x) {
-  int32_t total = 0;
-  for (int lane = 0; lane < kLanes; ++lane) total += x[lane];
-  return total;
+// Combines the lower half of the lanes with the upper half, again and again.
+template <class Vector, class Combine>
+RLK_INLINE auto fold_lanes(Vector x, Combine combine) {
+  if constexpr (sizeof x == 2 * sizeof x[0]) {
+    return combine(x[0], x[1]);
+  } else {
+    typedef std::decay_t<decltype(x[0])> Half __attribute__((vector_size(sizeof x / 2)));
+    Half halves[2];
+    std::memcpy(halves, &x, sizeof x);
+    return fold_lanes(combine(halves[0], halves[1]), combine);
+  }
+}
+
+template <class Vector>
+RLK_INLINE auto sum_lanes(Vector x) {
+  return fold_lanes(x, [](auto a, auto b) { return a + b; });
 }
 
 RLK_INLINE float max_lanes(Floats x) {
-  float largest = x[0];
-  for (int lane = 1; lane < kLanes; ++lane) largest = x[lane] > largest ? x[lane] : largest;
-  return largest;
+  return fold_lanes(x, [](auto a, auto b) { return a > b ? a : b; });
 }
 
 // a·b + c, rounded once where the instruction set can.
+RLK_INLINE Floats multiply_add(Floats a, Floats b, Floats c) {
+#if defined(RLK_X86) && defined(__FMA__)
+  return RLK_X86(fmadd_ps)(a, b, c);
+#else
+  return a * b + c;
+#endif
+}
+
 RLK_INLINE Doubles multiply_add_doubles(Doubles a, Doubles b, Doubles c) {
 #if defined(RLK_X86) && defined(__FMA__)
   return RLK_X86(fmadd_pd)(a, b, c);
@@ -118,6 +137,12 @@ RLK_INLINE Doubles load_widened(const float* source) {
 #else
   return __builtin_convertvector(load<HalfFloats>(source), Doubles);
 #endif
+}
+
+RLK_INLINE Doubles add_halves_widened(Floats x) {
+  typedef double Wide __attribute__((vector_size(8 * kLanes)));
+  const Wide wide = __builtin_convertvector(x, Wide);
+  return load<Doubles>(&wide) + load<Doubles>(reinterpret_cast<const Doubles*>(&wide) + 1);
 }
 
 RLK_INLINE void store_rounded(float* target, Doubles x) { store(target, __builtin_convertvector(x, HalfFloats)); }

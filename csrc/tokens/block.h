@@ -25,7 +25,8 @@ struct Token {
 };
 
 class StagedBlock {
-  Buffer<int32_t> live_, usable_;
+  Buffer<int32_t> live_, narrowed_;
+  const int32_t* usable_ = live_.data;
   Buffer<float> buffers_[6];
 
  public:
@@ -34,6 +35,7 @@ class StagedBlock {
   const float *const logprobs, *const old_logprobs, *const advantages;
   const float *const weights, *const divergence, *const ref_logprobs;  // null when absent
   double n_live, n_usable;
+  Buffer<float> log_ratios;  // clamped; 0 where a token is not usable
 
   explicit StagedBlock(const Block& block)
       : end(stage_mask(block.mask, block.length, live_)),
@@ -44,24 +46,33 @@ class StagedBlock {
         weights(stage(block.weights, length, buffers_[3])),
         divergence(stage(block.divergence, length, buffers_[4])),
         ref_logprobs(stage(block.ref_logprobs, length, buffers_[5])) {
+    // Nearly every block is finite throughout, which a cheap test shows: x − x has no bit set.
     Counter counter;
-    set_usable([&](int i) {
-      counter.add(live(i));
-      return live(i) & comparable(old_logprobs, i) & is_finite(load<Floats>(advantages + i));
-    });
-    n_live = counter.total();
+    Ints suspect{};
+    for (int i = 0; i < end; i += kLanes) {
+      const Mask is_live = live(i);
+      const Floats log_ratio = raw_log_ratio(i), probe = log_ratio + load<Floats>(advantages + i);
+      suspect |= is_live & bit_cast<Ints>(probe - probe);
+      counter.add(is_live);
+      store(log_ratios.data + i, keep(is_live, clamp(log_ratio, kLogRatioLimit)));
+    }
+    n_usable = n_live = counter.total();
+    if (any(suspect != 0)) {
+      require([&](int i) { return comparable(old_logprobs, i) & is_finite(load<Floats>(advantages + i)); });
+    }
     if (weights) require_finite(weights);
-    if (divergence) set_usable([&](int i) { return usable(i) & (abs(load<Floats>(divergence + i)) <= kInfinity); });
-    if (ref_logprobs) set_usable([&](int i) { return usable(i) & comparable(ref_logprobs, i); });
+    if (divergence) require([&](int i) { return abs(load<Floats>(divergence + i)) <= kInfinity; });
+    if (ref_logprobs) require([&](int i) { return comparable(ref_logprobs, i); });
   }
 
   RLK_INLINE Mask live(int i) const { return load<Mask>(live_.data + i); }
   // Live, with no NaN input and no infinity where one has no meaning.
-  RLK_INLINE Mask usable(int i) const { return load<Mask>(usable_.data + i); }
+  RLK_INLINE Mask usable(int i) const { return load<Mask>(usable_ + i); }
   RLK_INLINE Floats raw_log_ratio(int i) const { return load<Floats>(logprobs + i) - load<Floats>(old_logprobs + i); }
 
+  // Tokens whose value is not finite cease to be usable.
   void require_finite(const float* values) {
-    set_usable([&](int i) { return usable(i) & is_finite(load<Floats>(values + i)); });
+    require([&](int i) { return is_finite(load<Floats>(values + i)); });
   }
 
  private:
@@ -72,71 +83,62 @@ class StagedBlock {
   }
 
   template <class Test>
-  RLK_INLINE void set_usable(Test test) {
+  RLK_INLINE void require(Test test) {
     Counter counter;
     for (int i = 0; i < end; i += kLanes) {
-      const Mask passed = test(i);
-      store(usable_.data + i, passed);
+      const Mask passed = usable(i) & test(i);
       counter.add(passed);
+      store(narrowed_.data + i, passed);
+      store(log_ratios.data + i, keep(passed, load<Floats>(log_ratios.data + i)));
     }
+    usable_ = narrowed_.data;
     n_usable = counter.total();
   }
 };
 
-// exp of the values up to `end`, which lie within ±kExpLimit. That leaves the memory bus idle, so it also carries the
-// fetches for the next block.
+// exp of the values up to `end`. That leaves the memory bus idle, so it also carries the fetches for the next block.
 inline void exponentiate(const float* x, float* out, int end, const Lookahead& lookahead = {}) {
-  constexpr int kTogether = 4 * kLanes;
+  constexpr int kTogether = kLanes == 8 ? 2 : 4;  // AVX2 has half as many registers as AVX-512
   int i = 0;
-  for (; i + kTogether <= end; i += kTogether) {
-    for (int line = 0; line < kTogether; line += 16) lookahead.fetch(i + line);
+  for (; i + kTogether * kLanes <= end; i += kTogether * kLanes) {
+    lookahead.fetch<kTogether * kLanes>(i);
     exact_exp<kTogether>(x + i, out + i);
   }
-  for (; i < end; i += kLanes) exact_exp<kLanes>(x + i, out + i);
+  for (; i < end; i += kLanes) exact_exp<1>(x + i, out + i);
 }
 
-// exp to about a unit in the last place, for whole groups of values that are at most 0.
-inline void estimate_exp(const float* x, float* out, int end) {
-  const Decay decay(1.0);
-  for (int i = 0; i < end; i += kGroup) {
-    Group group;
-    for (int r = 0; r < kGroupRegisters; ++r) group.registers[r] = load<Floats>(x + i + r * kLanes);
-    group = decay(decay.below(group, 0.0f));
-    for (int r = 0; r < kGroupRegisters; ++r) store(out + i + r * kLanes, group.registers[r]);
-  }
-}
-
+// An exponential holds nothing until a driver or an objective has asked for it.
 class TokenBlock : public StagedBlock {
   Buffer<float> ratios_, p_, q_;
+  const Lookahead lookahead_;
 
  public:
-  Buffer<float> log_ratios;  // clamped; 0 where a token is not usable
+  explicit TokenBlock(const Block& block) : StagedBlock(block), lookahead_(block, end) {}
 
-  explicit TokenBlock(const Block& block) : StagedBlock(block) { take_ratios(Lookahead(block, end)); }
-
+  void take_ratios() { exponentiate(log_ratios.data, ratios_.data, end, lookahead_); }
   void take_probabilities() { take_probabilities(0, end); }
 
   // For a caller that only asks on which side of ±`low` and ±`high` the difference p − q lies. Fast exponentials
   // answer that as the exact ones would, except very near a threshold, and only there are the exact ones taken.
   void take_probabilities_to_compare(float low, float high) {
     constexpr float kMargin = 1e-5f;  // twenty times the error of the difference
-    const int grouped = end / kGroup * kGroup;
-    estimate_exp(logprobs, p_.data, grouped);
-    estimate_exp(old_logprobs, q_.data, grouped);
-    const Floats lows = splat(low), highs = splat(high);
-    for (int i = 0; i < grouped; i += kLanes) {
-      const Floats gap = abs(load<Floats>(p_.data + i) - load<Floats>(q_.data + i));
-      const Mask near = at_most(abs(gap - lows), abs(gap - highs)) < kMargin;
-      const Mask out_of_range = at_least(load<Floats>(logprobs + i), load<Floats>(old_logprobs + i)) > 0.0f;
-      if (__builtin_expect(any(usable(i) & (near | out_of_range)), false)) take_probabilities(i, i + kLanes);
+    const Decay decay(1.0);
+    int i = 0;
+    for (; i + kGroup <= end; i += kGroup) {
+      const Group logprob = load_group(logprobs + i), old_logprob = load_group(old_logprobs + i);
+      const Group p = decay(decay.below(logprob, 0.0f)), q = decay(decay.below(old_logprob, 0.0f));
+      Floats nearest = splat(kInfinity), largest{};
+#pragma GCC unroll 4
+      for (int r = 0; r < kGroupRegisters; ++r) {
+        const Floats gap = abs(p.registers[r] - q.registers[r]);
+        nearest = at_most(nearest, at_most(abs(gap - low), abs(gap - high)));
+        largest = at_least(at_least(largest, logprob.registers[r]), old_logprob.registers[r]);
+        store(p_.data + i + r * kLanes, p.registers[r]);
+        store(q_.data + i + r * kLanes, q.registers[r]);
+      }
+      if (__builtin_expect(any((nearest < kMargin) | (largest > 0.0f)), false)) take_probabilities(i, i + kGroup);
     }
-    take_probabilities(grouped, end);
-  }
-
-  // Tokens whose value is not finite cease to be usable.
-  void drop_nonfinite(const float* values) {
-    require_finite(values);
-    take_ratios(Lookahead());
+    take_probabilities(i, end);
   }
 
   // The compiler drops whatever an objective does not read.
@@ -156,19 +158,8 @@ class TokenBlock : public StagedBlock {
 
  private:
   __attribute__((noinline)) void take_probabilities(int first, int last) {
-    for (int i = first; i < last; i += kLanes) {
-      store(p_.data + i, clamp(load<Floats>(logprobs + i), kExpLimit));
-      store(q_.data + i, clamp(load<Floats>(old_logprobs + i), kExpLimit));
-    }
-    exponentiate(p_.data + first, p_.data + first, last - first);
-    exponentiate(q_.data + first, q_.data + first, last - first);
-  }
-
-  void take_ratios(const Lookahead& lookahead) {
-    for (int i = 0; i < end; i += kLanes) {
-      store(log_ratios.data + i, keep(usable(i), clamp(raw_log_ratio(i), kLogRatioLimit)));
-    }
-    exponentiate(log_ratios.data, ratios_.data, end, lookahead);
+    exponentiate(logprobs + first, p_.data + first, last - first);
+    exponentiate(old_logprobs + first, q_.data + first, last - first);
   }
 };
 

@@ -13,8 +13,9 @@ void mask_block(const Block& block, Parameters parameters, bool* keep_out) {
     const Mask blocked = tokens.usable(i) & Region::term(tokens.token(i), parameters).clipped;
     store(kept.data + i, tokens.live(i) & ~blocked);
   }
-  for (int i = 0; i < tokens.length; ++i) keep_out[i] = kept.data[i] != 0;
-  std::memset(keep_out + tokens.length, 0, block.length - tokens.length);
+  const int length = tokens.length;
+  for (int i = 0; i < length; ++i) keep_out[i] = kept.data[i] != 0;
+  std::memset(keep_out + length, 0, block.length - length);
 }
 
 }  // namespace rlk::RLK_ISA

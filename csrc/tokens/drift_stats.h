@@ -18,6 +18,7 @@ class Maximum {
 template <class Region>
 void drift_block(const Block& block, Parameters dppo, Parameters ppo, float* magnitudes_out, double* fields) {
   TokenBlock tokens(block);
+  tokens.take_ratios();
   tokens.take_probabilities();
   Buffer<float> sort_keys, magnitudes, approx_kls;
   Counter counts[drift::kMagnitudeSum];

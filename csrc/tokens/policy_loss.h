@@ -30,6 +30,7 @@ class LossBlock {
  public:
   LossBlock(const Block& block, const LossSettings& settings, Sequence sequence, double* fields)
       : tokens_(block), settings_(settings), sequence_(sequence), fields_(fields) {
+    tokens_.take_ratios();
     Objective::prepare(tokens_, settings.objective);
   }
 
@@ -48,7 +49,8 @@ class LossBlock {
 
     // The statistics leave out terms that are not finite. Those are rare, so they are looked for afterwards.
     if (!__builtin_isfinite(fields_[loss::kTermSum])) {
-      tokens_.drop_nonfinite(terms_.data);
+      tokens_.require_finite(terms_.data);
+      tokens_.take_ratios();
       evaluate(gradient_.data);
     }
     fields_[loss::kTokens] = tokens_.n_live;
@@ -138,6 +140,8 @@ void loss_block(const Block& block, const LossSettings& settings, Sequence seque
 }
 
 inline void scale_gradient_block(const float* gradient, Column scale, int length, void* out, DType out_dtype) {
+  // Padding and sequences without an advantage are half of many batches.
+  if (out == gradient && is_all_zero(gradient, length * sizeof(float))) return;
   Buffer<float> gradient_buffer, scale_buffer, tail;
   const float* unscaled = stage({gradient, 1, DType::Float32}, length, gradient_buffer);
   const float* scales = stage(scale, length, scale_buffer);

@@ -103,10 +103,13 @@ class Lookahead {
     enabled_ = end == kBlock;
   }
 
-  RLK_INLINE void fetch(int i) const {
+  template <int kCount>
+  RLK_INLINE void fetch(int first) const {
     if (!enabled_) return;
-    for (int stream = 0; stream < 4; ++stream) {
-      __builtin_prefetch(reinterpret_cast<const void*>(starts_[stream] + i * steps_[stream]), 0, /*L2*/ 2);
+    for (int i = first; i < first + kCount; i += 16) {
+      for (int stream = 0; stream < 4; ++stream) {
+        __builtin_prefetch(reinterpret_cast<const void*>(starts_[stream] + i * steps_[stream]), 0, /*L2*/ 2);
+      }
     }
   }
 

@@ -33,8 +33,7 @@ constexpr ObjectiveKernels kObjectives[] = {
 inline void exp_block(Column column, int length, float* out) {
   Buffer<float> staged, results;
   const float* x = stage(column, length, staged);
-  for (int i = 0; i < length; i += kLanes) store(results.data + i, clamp(load<Floats>(x + i), kExpLimit));
-  exponentiate(results.data, results.data, whole_registers(length));
+  exponentiate(x, results.data, whole_registers(length));
   std::memcpy(out, results.data, length * sizeof(float));
 }
 

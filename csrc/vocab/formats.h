@@ -1,6 +1,8 @@
 // The three float formats of logits, moved a group of registers at a time.
 #pragma once
 
+#include <type_traits>
+
 #include "simd/fast.h"
 #include "simd/half.h"
 #include "vocab/kernels.h"
@@ -49,6 +51,19 @@ struct InterleavedBFloat16 {
     }
   }
 };
+
+// The fastest way to read a format where the order within a group does not matter.
+template <class Format>
+using AnyOrder = std::conditional_t<std::is_same_v<Format, BFloat16>, InterleavedBFloat16, Format>;
+
+// Asks for the group that a loop will reach after about a trip to memory. A prefetch never faults.
+template <class Format>
+RLK_INLINE void prefetch_ahead(const char* group) {
+  constexpr int kCacheLine = 64, kDistance = 8192;
+  for (int byte = 0; byte < kGroup * Format::kSize; byte += kCacheLine) {
+    __builtin_prefetch(reinterpret_cast<const void*>(reinterpret_cast<uintptr_t>(group) + kDistance + byte));
+  }
+}
 
 template <class Visitor>
 RLK_INLINE auto with_format(DType dtype, Visitor visit) {

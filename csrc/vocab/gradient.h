@@ -20,6 +20,7 @@ void gradient_as(LogitRow row, Transform transform, GradientTerms terms, char* o
 
   int64_t i = 0;
   for (; i + kGroup <= row.length; i += kGroup) {
+    prefetch_ahead<In>(row.data + i * In::kSize);
     Out::write(out + i * Out::kSize, gradient(In::read(row.data + i * In::kSize)));
   }
   if (const int64_t rest = row.length - i) {

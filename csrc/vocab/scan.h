@@ -1,92 +1,86 @@
 // The forward pass over one row: its peak, mass and moment, from one read.
 #pragma once
 
-#include <type_traits>
-
 #include "vocab/formats.h"
 
 namespace rlk::RLK_ISA {
 
-// A block stays in L1 between its two passes. Its float32 sums have this many lanes on every instruction set, so
-// that the width of a register does not change their order; blocks add up in float64.
-constexpr int kScanBlock = 1024;
-constexpr int kSumLanes = 16;
-constexpr int kSumRegisters = kSumLanes / kLanes;
-constexpr int kCacheLine = 64;
+// A block stays in L1 between its two passes. A float32 sum takes 64 values of it; blocks add up in float64.
+constexpr int kSumRegisters = 2;
+constexpr int kScanBlock = 64 * kSumRegisters * kLanes;
 
-// Writes y, then −inf up to a whole group, and returns the largest y that is not NaN. The interleaved format needs a
-// whole block, and puts its even elements before its odd ones.
-template <class Format, bool kSoftcap>
-RLK_INLINE float stage_logits(const char* source, int length, float squash, float* y) {
-  constexpr bool kInterleaved = std::is_same_v<Format, InterleavedBFloat16>;
-  Group peaks = each([](Floats x) { return x; }, -kInfinity);
-  int i = 0;
-  for (; i + kGroup <= length; i += kGroup) {
-    const Group values = squashed<kSoftcap>(Format::read(source + i * Format::kSize), squash);
-    for (int r = 0; r < kGroupRegisters; ++r) {
-      store(y + (kInterleaved ? i / 2 + r % 2 * kLanes + r / 2 * kScanBlock / 2 : i + r * kLanes), values.registers[r]);
-    }
-    peaks = each(at_least, peaks, values);
-  }
-  const Floats* four = peaks.registers;
-  float peak = max_lanes(at_least(at_least(four[0], four[1]), at_least(four[2], four[3])));
-  if (!kInterleaved && i < length) {
-    Float32::write(y + i, squashed<kSoftcap>(read_some<Format>(source + i * Format::kSize, length - i), squash));
-    for (; i < length; ++i) peak = y[i] > peak ? y[i] : peak;
-    for (; i % kGroup; ++i) y[i] = -kInfinity;
-  }
-  return peak;
-}
+template <bool kMoment>
+class Scan {
+ public:
+  RLK_INLINE explicit Scan(Transform transform) : gain_(transform.gain), squash_(transform.squash), decay_(gain_) {}
 
-template <class Format, bool kSoftcap, bool kMoment>
-Partial scan_as(LogitRow row, Transform transform) {
-  const Decay decay(transform.gain);
-  alignas(kCacheLine) float y[kScanBlock];
-  double masses[kSumLanes] = {}, moments[kSumLanes] = {};  // the moments lack their factor of gain until the end
-  float peak = -kInfinity;
+  // `length` is a multiple of kGroup.
+  template <class Format, bool kSoftcap>
+  RLK_INLINE void add_block(const char* block, int length) {
+    // A softcap keeps the order, so the largest logits are all that need it here.
+    Group largest = each([](Floats x) { return x; }, -kInfinity);
+    for (int i = 0; i < length; i += kGroup) largest = each(at_least, largest, Format::read(block + i * Format::kSize));
+    raise_peak(squashed<kSoftcap>(largest, squash_));
 
-  for (int64_t start = 0; start < row.length; start += kScanBlock) {
-    const char* source = row.data + start * Format::kSize;
-    const int length = row.length - start < kScanBlock ? row.length - start : kScanBlock;
-    const float block_peak = std::is_same_v<Format, BFloat16> && length == kScanBlock
-                                 ? stage_logits<InterleavedBFloat16, kSoftcap>(source, kScanBlock, transform.squash, y)
-                                 : stage_logits<Format, kSoftcap>(source, length, transform.squash, y);
-    if (block_peak > peak) {
-      const double shift = peak == -kInfinity ? 0.0 : double(peak) - block_peak;
-      const double scale = __builtin_exp(transform.gain * shift);
-      for (int lane = 0; lane < kSumLanes; ++lane) {
-        moments[lane] = scale * (moments[lane] + shift * masses[lane]);
-        masses[lane] *= scale;
-      }
-      peak = block_peak;
-    }
-
-    const float origin = peak == -kInfinity ? 0.0f : peak;
+    const float origin = peak_ == -kInfinity ? 0.0f : peak_;
     Floats mass[kSumRegisters] = {}, moment[kSumRegisters] = {};
     for (int i = 0; i < length; i += kGroup) {
-      // The next block arrives while this one is computed.
-      for (int byte = 0; byte < kGroup * Format::kSize; byte += kCacheLine) {
-        __builtin_prefetch(source + (kScanBlock + i) * Format::kSize + byte);
-      }
-      const Group d = decay.below(Float32::read(y + i), origin), weights = decay(d);
+      const char* group = block + i * Format::kSize;
+      prefetch_ahead<Format>(group);
+      const Group d = decay_.below(squashed<kSoftcap>(Format::read(group), squash_), origin), weights = decay_(d);
+#pragma GCC unroll 4
       for (int r = 0; r < kGroupRegisters; ++r) {
         const int sum = r % kSumRegisters;
         mass[sum] += weights.registers[r];
         if (kMoment) moment[sum] = multiply_add(weights.registers[r], d.registers[r], moment[sum]);
       }
     }
-    for (int lane = 0; lane < kSumLanes; ++lane) {
-      masses[lane] += mass[lane / kLanes][lane % kLanes];
-      moments[lane] += moment[lane / kLanes][lane % kLanes];
+#pragma GCC unroll 2  // or GCC keeps the sums in memory throughout
+    for (int sum = 0; sum < kSumRegisters; ++sum) {
+      masses_ += add_halves_widened(mass[sum]);
+      if (kMoment) moments_ += add_halves_widened(moment[sum]);
     }
   }
 
-  Partial partial{peak, 0.0, 0.0};
-  for (int lane = 0; lane < kSumLanes; ++lane) {
-    partial.mass += masses[lane];
-    partial.moment += transform.gain * moments[lane];
+  RLK_INLINE Partial partial() const { return {peak_, sum_lanes(masses_), gain_ * sum_lanes(moments_)}; }
+
+ private:
+  RLK_INLINE void raise_peak(const Group& candidates) {
+    const Floats* y = candidates.registers;
+    const Floats largest = at_least(at_least(y[0], y[1]), at_least(y[2], y[3]));
+    if (!any(largest > peak_)) return;
+    const float peak = max_lanes(largest);
+    if (peak_ != -kInfinity) {
+      const double shift = double(peak_) - peak, scale = __builtin_exp(gain_ * shift);
+      moments_ = scale * (moments_ + shift * masses_);
+      masses_ *= scale;
+    }
+    peak_ = peak;
   }
-  return partial;
+
+  const double gain_;
+  const float squash_;
+  const Decay decay_;
+  float peak_ = -kInfinity;     // the largest y that is not NaN
+  Doubles masses_{}, moments_{};  // the moments lack their factor of gain until the end
+};
+
+template <class Format, bool kSoftcap, bool kMoment>
+Partial scan_as(LogitRow row, Transform transform) {
+  Scan<kMoment> scan(transform);
+  const int64_t whole = row.length / kGroup * kGroup;
+  for (int64_t start = 0; start < whole; start += kScanBlock) {
+    const int length = whole - start < kScanBlock ? whole - start : kScanBlock;
+    scan.template add_block<AnyOrder<Format>, kSoftcap>(row.data + start * Format::kSize, length);
+  }
+  if (const int rest = row.length - whole) {
+    // The padding follows the softcap, which would make it finite.
+    float y[kGroup];
+    Float32::write(y, squashed<kSoftcap>(read_some<Format>(row.data + whole * Format::kSize, rest), transform.squash));
+    for (int i = rest; i < kGroup; ++i) y[i] = -kInfinity;
+    scan.template add_block<Float32, false>(reinterpret_cast<const char*>(y), kGroup);
+  }
+  return scan.partial();
 }
 
 inline Partial scan_row(LogitRow row, Transform transform, bool with_moment) {
