@@ -9,10 +9,11 @@ from rlkernels import backends
 from rlkernels.backends.reference import exact
 from tests.support.tokens import assert_same_bits
 
-# The inputs whose float64 result lies closest to a float32 tie, from the full sweep.
+# The inputs whose float64 result lies closest to a float32 tie, from the full sweep. The last three of exp
+# are those that float32 pairs get wrong first as their error bound is tightened.
 HARDEST = {
     "exp": """-0x1.d2259ap+3 -0x1.e1dbe2p-8 0x1.fdff02p-17 -0x1.c1c4b8p-10 -0x1p-25 0x1.cd3982p-14 0x1.8d7cb6p-12
-        0x1.747de2p-15 0x1.344e9cp-5 0x1.036492p+1 0x1.62b666p+1""",
+        0x1.747de2p-15 0x1.344e9cp-5 0x1.036492p+1 0x1.62b666p+1 0x1.84fdfcp-3 0x1.3a95ccp+1 -0x1.9b4d02p-2""",
     "log": """0x1.22d57p-65 0x1.827a74p-7 0x1.2f1fd6p+3 0x1.bacb4ap+25 0x1.c09d7cp+27 0x1.b121a6p+76 0x1.5190cp+78
         0x1.6351d8p+95 0x1.917748p-100 0x1.390ffp-93 0x1.98496ep-39 0x1.b97c7p-14 0x1.f0ddep-8 0x1.cb534cp+13""",
 }

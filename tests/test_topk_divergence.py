@@ -39,6 +39,14 @@ def test_kernels_have_the_bits_of_the_reference(kernel, batch, metric, dtype, se
         assert_same_bits([divergence(kernel, *inputs, metric)], [divergence(REFERENCE, *inputs, metric)])
 
 
+@METRICS
+@pytest.mark.parametrize("k", [1, 4, 21, 32, 35, 70])
+def test_every_way_that_columns_divide(kernel, metric, k):
+    new, old = torch.randn(2, 37, k + 1, generator=torch.Generator().manual_seed(k)).log_softmax(-1)[..., :k]
+    inputs = new, old.bfloat16()
+    assert_same_bits([divergence(kernel, *inputs, metric)], [divergence(REFERENCE, *inputs, metric)])
+
+
 def test_known_values(target):
     def both(p, q):
         new, old = torch.tensor(p).log(), torch.tensor(q).log()

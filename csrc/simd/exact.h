@@ -1,5 +1,5 @@
 // exp and log that equal the float64 function rounded to float32, on every input (tests/test_exact_math.py).
-// exp does so with and without fused multiply-adds, so it is the one place on the exact path that may use them.
+// That is proved by trying them all, so exp is the one place on the exact path that may use fused multiply-adds.
 #pragma once
 
 #include "simd/table.h"
@@ -42,16 +42,16 @@ RLK_INLINE void exp_in_float64(const float* x, float* out) {
   for (int i = 0; i < kChains; ++i) store_rounded(out + i * kDoubleLanes, series[i] * scale[i]);
 }
 
-// Two roundings that enclose an exponential. Where they agree, that is the correct one.
-struct Enclosure {
-  Floats one, other;
+struct Attempt {
+  Floats value;
+  Mask unsure;  // elsewhere `value` is correctly rounded
 };
 
-// Within ±kEnclosedLimit no intermediate value is subnormal.
-constexpr float kEnclosedLimit = 50.0f;
-
-// Carries about 36 bits in pairs of float32, in half the instructions of float64. It needs fused multiply-adds.
-RLK_INLINE Enclosure enclose_exp(Floats x) {
+// Carries about 36 bits in pairs of float32, in half the instructions of float64. That settles the rounding of all but
+// about one value in 4,000 (in 300 on AVX2). It needs fused multiply-adds and a table.
+constexpr bool kHasExpInPairs = kSteps > 1;
+RLK_INLINE Attempt exp_in_pairs(Floats x) {
+  constexpr float kLimit = 50.0f;  // within it no intermediate value that matters is subnormal
   constexpr float kLn2Head = kLn2, kLn2Tail = kLn2 - kLn2Head;
   constexpr float kSlack = 0x1p-21f;  // bounds the relative error of `low`
 
@@ -69,24 +69,23 @@ RLK_INLINE Enclosure enclose_exp(Floats x) {
 
   const Floats high = multiply_add(power, head, power);
   const Floats low = multiply_add(power, rest, multiply_add(power, head, power - high));
-  return {multiply_add(low, splat(1 - kSlack), high), multiply_add(low, splat(1 + kSlack), high)};
+  const Floats inner = multiply_add(low, splat(1 - kSlack), high), outer = multiply_add(low, splat(1 + kSlack), high);
+  return {inner, (inner != outer) | (abs(x) > kLimit)};
 }
 
 // exp of kRegisters registers. `out` may be `x`.
 template <int kRegisters>
 RLK_INLINE void exact_exp(const float* x, float* out) {
-  if constexpr (kSteps > 1) {
-    Floats results[kRegisters], largest{};
+  if constexpr (kHasExpInPairs) {
+    Floats results[kRegisters];
     Mask unsure{};
 #pragma GCC unroll 4
     for (int i = 0; i < kRegisters; ++i) {
-      const Floats value = load<Floats>(x + i * kLanes);
-      const auto [one, other] = enclose_exp(value);
-      results[i] = one;
-      unsure |= one != other;
-      largest = at_least(largest, abs(value));
+      const Attempt attempt = exp_in_pairs(load<Floats>(x + i * kLanes));
+      results[i] = attempt.value;
+      unsure |= attempt.unsure;
     }
-    if (__builtin_expect(!any(unsure | (largest > kEnclosedLimit)), true)) {
+    if (__builtin_expect(!any(unsure), true)) {
 #pragma GCC unroll 4
       for (int i = 0; i < kRegisters; ++i) store(out + i * kLanes, results[i]);
       return;
@@ -102,6 +101,20 @@ RLK_INLINE Floats exact_exp(Floats x) {
   exact_exp<1>(lanes, lanes);
   return load<Floats>(lanes);
 }
+
+// exp of `length` values, a multiple of kLanes. It calls meanwhile(first, count) as it goes.
+template <class Meanwhile>
+void exponentiate(const float* x, float* out, int length, Meanwhile meanwhile) {
+  constexpr int kTogether = kLanes == 8 ? 2 : 4;  // AVX2 has half as many registers as AVX-512
+  int i = 0;
+  for (; i + kTogether * kLanes <= length; i += kTogether * kLanes) {
+    meanwhile(i, kTogether * kLanes);
+    exact_exp<kTogether>(x + i, out + i);
+  }
+  for (; i < length; i += kLanes) exact_exp<1>(x + i, out + i);
+}
+
+inline void exponentiate(const float* x, float* out, int length) { exponentiate(x, out, length, [](int, int) {}); }
 
 // For a positive, finite x.
 RLK_INLINE Doubles log_of_doubles(Doubles x) {

@@ -53,6 +53,9 @@ RLK_INLINE void store(void* target, Vector vector) {
   std::memcpy(target, &vector, sizeof vector);
 }
 
+// Any address will do, since a prefetch never faults.
+RLK_INLINE void prefetch(uintptr_t address) { __builtin_prefetch(reinterpret_cast<const void*>(address)); }
+
 template <class To, class From>
 RLK_INLINE To bit_cast(From from) {
   static_assert(sizeof(To) == sizeof(From));
@@ -139,12 +142,23 @@ RLK_INLINE Doubles load_widened(const float* source) {
 #endif
 }
 
-RLK_INLINE Doubles add_halves_widened(Floats x) {
-  typedef double Wide __attribute__((vector_size(8 * kLanes)));
-  const Wide wide = __builtin_convertvector(x, Wide);
-  return load<Doubles>(&wide) + load<Doubles>(reinterpret_cast<const Doubles*>(&wide) + 1);
+RLK_INLINE void store_rounded(float* target, Doubles x) { store(target, __builtin_convertvector(x, HalfFloats)); }
+
+// The lanes of one register of float32, in float64.
+struct Widened {
+  Doubles low, high;
+};
+typedef double WideDoubles __attribute__((vector_size(8 * kLanes)));
+
+RLK_INLINE Widened widened(Floats x) {
+  const WideDoubles wide = __builtin_convertvector(x, WideDoubles);
+  return load<Widened>(&wide);
 }
 
-RLK_INLINE void store_rounded(float* target, Doubles x) { store(target, __builtin_convertvector(x, HalfFloats)); }
+RLK_INLINE Floats rounded(Widened x) {
+  WideDoubles wide;
+  std::memcpy(&wide, &x, sizeof wide);
+  return __builtin_convertvector(wide, Floats);
+}
 
 }  // namespace rlk::RLK_ISA

@@ -96,17 +96,6 @@ class StagedBlock {
   }
 };
 
-// exp of the values up to `end`. That leaves the memory bus idle, so it also carries the fetches for the next block.
-inline void exponentiate(const float* x, float* out, int end, const Lookahead& lookahead = {}) {
-  constexpr int kTogether = kLanes == 8 ? 2 : 4;  // AVX2 has half as many registers as AVX-512
-  int i = 0;
-  for (; i + kTogether * kLanes <= end; i += kTogether * kLanes) {
-    lookahead.fetch<kTogether * kLanes>(i);
-    exact_exp<kTogether>(x + i, out + i);
-  }
-  for (; i < end; i += kLanes) exact_exp<1>(x + i, out + i);
-}
-
 // An exponential holds nothing until a driver or an objective has asked for it.
 class TokenBlock : public StagedBlock {
   Buffer<float> ratios_, p_, q_;
@@ -115,7 +104,11 @@ class TokenBlock : public StagedBlock {
  public:
   explicit TokenBlock(const Block& block) : StagedBlock(block), lookahead_(block, end) {}
 
-  void take_ratios() { exponentiate(log_ratios.data, ratios_.data, end, lookahead_); }
+  // That leaves the memory bus idle, so it also carries the fetches for the next block.
+  void take_ratios() {
+    exponentiate(log_ratios.data, ratios_.data, end, [&](int first, int count) { lookahead_.fetch(first, count); });
+  }
+
   void take_probabilities() { take_probabilities(0, end); }
 
   // For a caller that only asks on which side of ±`low` and ±`high` the difference p − q lies. Fast exponentials

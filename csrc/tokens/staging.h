@@ -91,8 +91,6 @@ inline int stage_mask(Column column, int length, Buffer<int32_t>& buffer) {
 // Prefetches the inputs of the block that follows, if this one is live to its end. A prefetch never faults.
 class Lookahead {
  public:
-  Lookahead() = default;
-
   Lookahead(const Block& block, int end) {
     const Column columns[] = {block.logprobs, block.old_logprobs, block.advantages, block.mask};
     for (int stream = 0; stream < 4 && end == kBlock; ++stream) {
@@ -103,10 +101,9 @@ class Lookahead {
     enabled_ = end == kBlock;
   }
 
-  template <int kCount>
-  RLK_INLINE void fetch(int first) const {
+  RLK_INLINE void fetch(int first, int count) const {
     if (!enabled_) return;
-    for (int i = first; i < first + kCount; i += 16) {
+    for (int i = first; i < first + count; i += 16) {
       for (int stream = 0; stream < 4; ++stream) {
         __builtin_prefetch(reinterpret_cast<const void*>(starts_[stream] + i * steps_[stream]), 0, /*L2*/ 2);
       }

@@ -12,7 +12,6 @@ namespace rlk::RLK_ISA {
 template <int kElementSize, Floats load_one(const void*), void store_one(void*, Floats)>
 struct InOrder {
   static constexpr int kSize = kElementSize;
-  static RLK_INLINE Floats read_register(const char* source) { return load_one(source); }
   static RLK_INLINE Group read(const void* source) {
     Group x;
     for (int r = 0; r < kGroupRegisters; ++r) {
@@ -56,12 +55,12 @@ struct InterleavedBFloat16 {
 template <class Format>
 using AnyOrder = std::conditional_t<std::is_same_v<Format, BFloat16>, InterleavedBFloat16, Format>;
 
-// Asks for the group that a loop will reach after about a trip to memory. A prefetch never faults.
+// Asks for the group that a loop will reach after about a trip to memory.
 template <class Format>
 RLK_INLINE void prefetch_ahead(const char* group) {
   constexpr int kCacheLine = 64, kDistance = 8192;
   for (int byte = 0; byte < kGroup * Format::kSize; byte += kCacheLine) {
-    __builtin_prefetch(reinterpret_cast<const void*>(reinterpret_cast<uintptr_t>(group) + kDistance + byte));
+    prefetch(reinterpret_cast<uintptr_t>(group) + kDistance + byte);
   }
 }
 

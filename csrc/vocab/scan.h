@@ -37,8 +37,9 @@ class Scan {
     }
 #pragma GCC unroll 2  // or GCC keeps the sums in memory throughout
     for (int sum = 0; sum < kSumRegisters; ++sum) {
-      masses_ += add_halves_widened(mass[sum]);
-      if (kMoment) moments_ += add_halves_widened(moment[sum]);
+      const Widened wide_mass = widened(mass[sum]), wide_moment = widened(moment[sum]);
+      masses_ += wide_mass.low + wide_mass.high;
+      moments_ += wide_moment.low + wide_moment.high;
     }
   }
 

@@ -6,39 +6,104 @@
 
 namespace rlk::RLK_ISA {
 
-template <class Format>
-RLK_INLINE Floats gather_as(const TopkRows& rows, int64_t first, int count, int64_t column) {
-  char packed[kLanes * Format::kSize] = {};
-  const char* source = rows.data + (first * rows.row_stride + column * rows.stride) * Format::kSize;
-  for (int lane = 0; lane < count; ++lane) {
-    std::memcpy(packed + lane * Format::kSize, source + lane * rows.row_stride * Format::kSize, Format::kSize);
-  }
-  return Format::read_register(packed);
+// Writes four rows of four elements as four columns, kLanes elements apart.
+template <class Element>
+RLK_INLINE void turn_square(const Element* rows, int64_t row_stride, Element* columns) {
+  typedef Element Four __attribute__((vector_size(4 * sizeof(Element))));
+  const auto lower = [](Four a, Four b) { return Four{a[0], b[0], a[1], b[1]}; };
+  const auto upper = [](Four a, Four b) { return Four{a[2], b[2], a[3], b[3]}; };
+  const auto row = [&](int index) { return load<Four>(rows + index * row_stride); };
+  const Four even_left = lower(row(0), row(2)), odd_left = lower(row(1), row(3));
+  const Four even_right = upper(row(0), row(2)), odd_right = upper(row(1), row(3));
+  store(columns, lower(even_left, odd_left));
+  store(columns + kLanes, upper(even_left, odd_left));
+  store(columns + 2 * kLanes, lower(even_right, odd_right));
+  store(columns + 3 * kLanes, upper(even_right, odd_right));
 }
+
+// Writes each column of up to kLanes rows as one register, with zeros for the rows that are missing.
+template <class Element>
+RLK_INLINE void turn(const Element* rows, int64_t row_stride, int64_t stride, int n_rows, int n_columns, Element* out) {
+  int column = 0;
+  if (stride == 1 && n_rows == kLanes) {
+    for (; column + 4 <= n_columns; column += 4) {
+      for (int row = 0; row < kLanes; row += 4) {
+        turn_square(rows + row * row_stride + column, row_stride, out + column * kLanes + row);
+      }
+    }
+  }
+  for (; column < n_columns; ++column) {
+    for (int row = 0; row < kLanes; ++row) {
+      out[column * kLanes + row] = row < n_rows ? rows[row * row_stride + column * stride] : 0;
+    }
+  }
+}
+
+// Some columns of kLanes rows, a register each, and their exponentials.
+struct Columns {
+  static constexpr int kMost = 32;
+
+  void take(const TopkRows& rows, int64_t first_row, int n_rows, int64_t first_column, int n_columns) {
+    const int64_t start = first_row * rows.row_stride + first_column * rows.stride;
+    if (rows.dtype == DType::Float32) {
+      const float* values = reinterpret_cast<const float*>(rows.data);
+      turn(values + start, rows.row_stride, rows.stride, n_rows, n_columns, logprobs);
+    } else {
+      uint16_t bits[kMost * kLanes];
+      turn(reinterpret_cast<const uint16_t*>(rows.data) + start, rows.row_stride, rows.stride, n_rows, n_columns, bits);
+      for (int i = 0; i < n_columns * kLanes; i += kLanes) {
+        store(logprobs + i, rows.dtype == DType::BFloat16 ? load_bfloat16(bits + i) : load_float16(bits + i));
+      }
+    }
+    // Compact rows lie where this expects the next ones.
+    const int size = size_of(rows.dtype);
+    const uintptr_t next = reinterpret_cast<uintptr_t>(rows.data) + (start + 4 * kLanes * rows.row_stride) * size;
+    exponentiate(logprobs, probabilities, n_columns * kLanes, [&](int first, int count) {
+      for (int i = first; i < first + count; i += 16) prefetch(next + i * size);
+    });
+  }
+
+  alignas(64) float logprobs[kMost * kLanes], probabilities[kMost * kLanes];
+};
+
+// A float64 sum in each lane.
+class LaneSums {
+ public:
+  RLK_INLINE void add(Floats x) {
+    const auto [low, high] = widened(x);
+    low_ += low;
+    high_ += high;
+  }
+  RLK_INLINE Floats total() const { return rounded({low_, high_}); }
+  RLK_INLINE Floats rest() const { return at_least(rounded({1.0 - low_, 1.0 - high_}), splat(kRestFloor)); }
+
+ private:
+  Doubles low_{}, high_{};
+};
 
 inline void topk_divergence_rows(TopkRows logprobs, TopkRows old_logprobs, int64_t n_rows, int64_t k, bool kl,
                                  float* out) {
-  typedef double Sums __attribute__((vector_size(8 * kLanes)));
+  const auto term = [=](Floats p, Floats q, Floats log_ratio) {
+    return kl ? keep(q != 0.0f, q * log_ratio) : 0.5f * abs(p - q);
+  };
+  Columns now, old;
   for (int64_t first = 0; first < n_rows; first += kLanes) {
     const int count = n_rows - first < kLanes ? n_rows - first : kLanes;
-    Sums p_sum = {}, q_sum = {}, total = {};
-    const auto add_term = [&](Floats p, Floats q, Floats now, Floats old) __attribute__((always_inline)) {
-      total += __builtin_convertvector(kl ? keep(q != 0.0f, q * (old - now)) : 0.5f * abs(p - q), Sums);
-    };
-    for (int64_t column = 0; column < k; ++column) {
-      const auto gather = [&](const TopkRows& rows) __attribute__((always_inline)) {
-        return with_format(rows.dtype, [&](auto as) { return gather_as<decltype(as)>(rows, first, count, column); });
-      };
-      const Floats now = gather(logprobs), old = gather(old_logprobs);
-      const Floats p = exact_exp(now), q = exact_exp(old);
-      p_sum += __builtin_convertvector(p, Sums);
-      q_sum += __builtin_convertvector(q, Sums);
-      add_term(p, q, now, old);
+    LaneSums p_sum, q_sum, terms;
+    for (int64_t column = 0; column < k; column += Columns::kMost) {
+      const int n_columns = k - column < Columns::kMost ? k - column : Columns::kMost;
+      now.take(logprobs, first, count, column, n_columns);
+      old.take(old_logprobs, first, count, column, n_columns);
+      for (int i = 0; i < n_columns * kLanes; i += kLanes) {
+        const Floats p = load<Floats>(now.probabilities + i), q = load<Floats>(old.probabilities + i);
+        p_sum.add(p);
+        q_sum.add(q);
+        terms.add(term(p, q, load<Floats>(old.logprobs + i) - load<Floats>(now.logprobs + i)));
+      }
     }
-    const Floats p_rest = at_least(__builtin_convertvector(1.0 - p_sum, Floats), splat(kRestFloor));
-    const Floats q_rest = at_least(__builtin_convertvector(1.0 - q_sum, Floats), splat(kRestFloor));
-    add_term(p_rest, q_rest, exact_log(p_rest), exact_log(q_rest));
-    const Floats result = __builtin_convertvector(total, Floats);
+    const Floats p = p_sum.rest(), q = q_sum.rest();
+    terms.add(term(p, q, kl ? exact_log(q) - exact_log(p) : Floats{}));
+    const Floats result = terms.total();
     std::memcpy(out + first, &result, count * sizeof(float));
   }
 }
