@@ -42,12 +42,13 @@ def test_token_logprobs_of_half_precision(target, dtype):
 
 
 @functools.cache
-def linear_case(n_rows, dtype):
+def linear_case(n_rows, dtype, device):
     generator = torch.Generator().manual_seed(0)
     hidden, weight, bias = (torch.randn(size, generator=generator) for size in ((n_rows, 64), (6000, 64), (6000,)))
     head = [x.to(dtype) for x in (hidden, 0.4 * weight, bias)]
     ids = torch.multinomial((hidden @ head[1].float().T + bias).softmax(-1), 1, generator=generator)[:, 0]
-    return head, ids, *(run_plain_linear(x, ids, entropy=True) for x in (head, [x.double() for x in head]))
+    plain = run_plain_linear(head, ids, entropy=True, device=device)
+    return head, ids, plain, run_plain_linear([x.double() for x in head], ids, entropy=True)
 
 
 @pytest.fixture
@@ -57,7 +58,7 @@ def several_tiles(monkeypatch):
 
 
 def test_linear_logprobs_in_float32(target, several_tiles):
-    head, ids, plain, oracle = linear_case(6 if target.interpreted else 256, torch.float32)
+    head, ids, plain, oracle = linear_case(6 if target.interpreted else 256, torch.float32, target.device)
     # Both make the same error in the logits themselves, so that a tie can fall either way.
     assert max(ratios(run_linear(target, head, ids, entropy=True), plain, oracle)) <= 1.05
 
@@ -65,7 +66,7 @@ def test_linear_logprobs_in_float32(target, several_tiles):
 @pytest.mark.parametrize("native", [False, True], ids=["widened", "native"])
 def test_linear_logprobs_in_bf16(target, native, several_tiles, monkeypatch):
     monkeypatch.setattr(head_products, "has_matrix_instructions", lambda *_: native)
-    head, ids, plain, oracle = linear_case(6 if target.interpreted else 256, torch.bfloat16)
+    head, ids, plain, oracle = linear_case(6 if target.interpreted else 256, torch.bfloat16, target.device)
     results = ratios(run_linear(target, head, ids, entropy=True), plain, oracle)
     assert max(results[:2]) <= 1.01 and max(results[2:]) <= 1.5
 

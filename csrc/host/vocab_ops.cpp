@@ -5,6 +5,7 @@
 #include <cmath>
 #include <cstring>
 #include <optional>
+#include <vector>
 
 #include "host/bindings.h"
 #include "host/runtime.h"
@@ -72,6 +73,7 @@ struct Tile {
 
   LogitRow row(int64_t index) const { return {logits.at(index), logits.tensor.dtype, logits.width}; }
   bool holds(int64_t id) const { return id >= offset && id - offset < logits.width; }
+  const char* logit(int64_t row, int64_t id) const { return logits.at(row, id - offset); }
   int64_t grain() const { return 1 + kLogitsPerGrain / (logits.width + 64); }
 };
 
@@ -90,8 +92,7 @@ void scan_logits(const TileFields& tile_fields, const TransformFields& transform
     for (int64_t j = 0; j < n_ids; ++j) {
       const int64_t id = tile.ids.of(row)[j];
       if (!tile.holds(id)) continue;
-      picked[row * n_ids + j] =
-          kernels.read(tile.logits.at(row, id - tile.offset), tile.logits.tensor.dtype, transform);
+      picked[row * n_ids + j] = kernels.read(tile.logit(row, id), tile.logits.tensor.dtype, transform);
     }
   });
 }
@@ -159,6 +160,7 @@ void logits_gradient(const TileFields& tile_fields, const TransformFields& trans
   }
 
   const double gain = transform.gain, chain = transform.squash ? gain * transform.squash : gain;
+  std::vector<double> softcap_slopes(transform.squash ? n_rows * n_ids : 0);
   parallel_for(n_rows, tile.grain(), threads, [&](int64_t row) {
     const float *upstream = upstreams + row * (1 + n_ids), *of_ids = upstream + 1;
     if (tile.ids.is_masked(row) || std::all_of(upstream, of_ids + n_ids, [](float g) { return g == 0; })) {
@@ -171,6 +173,12 @@ void logits_gradient(const TileFields& tile_fields, const TransformFields& trans
     for (int64_t j = 0; j < n_ids; ++j) of_all_ids += ids[j] == kIgnoredId ? 0.0f : of_ids[j];
     const double base = chain * (upstream[0] * moment / mass - of_all_ids) / mass;
     const double slope = -chain * gain * upstream[0] / mass;
+    // 1 − y² would keep few bits near the cap, so these come from the logits, before the gradient replaces them.
+    for (int64_t j = 0; transform.squash && j < n_ids; ++j) {
+      if (!tile.holds(ids[j])) continue;
+      const double x = kernels.read(tile.logit(row, ids[j]), tile.logits.tensor.dtype, {gain, 0});
+      softcap_slopes[row * n_ids + j] = std::pow(std::cosh(transform.squash * x), -2);
+    }
     kernels.gradient(tile.row(row), transform, {float(peak), float(base), float(slope)}, out.at(row), dtype);
 
     // A picked logit's gradient is a difference of near equals when p is near 1, so it is rounded only once.
@@ -180,7 +188,8 @@ void logits_gradient(const TileFields& tile_fields, const TransformFields& trans
       for (int64_t other = 0; other < n_ids; ++other) of_this_id += ids[other] == ids[j] ? of_ids[other] : 0.0f;
       const double y = picked[row * tile.ids.per_row + j], d = y == -INFINITY ? 0.0 : y - peak;
       const double of_y = chain * of_this_id + std::exp(gain * (y - peak)) * (base + slope * d);
-      kernels.write(out.at(row, ids[j] - tile.offset), dtype, transform.squash ? of_y * (1 - y * y) : of_y);
+      const double of_logit = transform.squash ? of_y * softcap_slopes[row * n_ids + j] : of_y;
+      kernels.write(out.at(row, ids[j] - tile.offset), dtype, of_logit);
     }
   });
 }
