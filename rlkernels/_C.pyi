@@ -10,6 +10,7 @@ _Tokens: TypeAlias = Sequence[_Capsule | None]
 _Tile: TypeAlias = tuple[_Capsule, _Capsule, int]
 
 def instruction_sets() -> list[str]: ...
+def advise_huge_pages(tensor: _Capsule, /) -> None: ...
 def policy_loss(
     inputs: _Tokens,
     objective: Rule,

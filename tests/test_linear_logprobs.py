@@ -79,6 +79,12 @@ def test_half_precision_products_are_native_only_where_the_hardware_has_them(dty
     assert_near(results, run_plain_linear(head, ids, MASK, entropy=True))
 
 
+def test_one_tile_of_rows_writes_the_parameters_gradients_directly(either_product, monkeypatch):
+    set_limits(monkeypatch, columns=64)
+    head, ids = make_head((2, 3), 8, 200, torch.bfloat16)
+    assert_near(run_linear(CPU, head, ids, MASK), run_plain_linear(head, ids, MASK))
+
+
 @pytest.mark.parametrize("logits_dtype", [None, torch.float32], ids=str)
 def test_products_with_a_float32_output_as_on_a_gpu(logits_dtype, small_tiles, monkeypatch):
     """torch has `out_dtype` for GPUs only, so here its meta kernels check each call and float32 computes it."""

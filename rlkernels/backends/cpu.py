@@ -78,6 +78,12 @@ def order_statistics(magnitudes: Sequence[Tensor], totals: Tensor, quantiles: Se
     return out
 
 
+def empty_like(x: Tensor) -> Tensor:
+    out = _empty(x.shape, x.dtype)
+    _C.advise_huge_pages(to_dlpack(out))
+    return out
+
+
 def scan_logits(tile: Tile, transform: Transform, with_moment: bool, partial: Tensor, picked: Tensor) -> None:
     logits, ids, partial_out, picked_out = _views(tile.logits, tile.ids, partial, picked)
     _C.scan_logits((logits, ids, tile.offset), transform, with_moment, partial_out, picked_out, *_runtime())

@@ -32,12 +32,20 @@ class RowScores(NamedTuple):
     totals: Tensor  # [N, 3]: the partial of the whole vocabulary
 
 
+def empty_like(x: Tensor) -> Tensor:
+    """For the backends that leave allocation to torch."""
+    return x.new_empty(x.shape)
+
+
 class VocabBackend(Protocol):
     """The vocabulary ops.
 
     A partial is three float64 numbers for a row of a tile: its peak max(y), its mass Σ exp(z) and its moment
     Σ z·exp(z), where z = gain·(y − peak). Partials of disjoint tiles merge into that of their union.
     """
+
+    def empty_like(self, x: Tensor) -> Tensor:
+        """Contiguous memory for a gradient that matrix products will write."""
 
     def scan_logits(self, tile: Tile, transform: Transform, with_moment: bool, partial: Tensor, picked: Tensor) -> None:
         """Writes `partial` `[N, 3]`, and y into `picked` `[N, 1 + K]` at the ids in this tile. Skips masked rows."""

@@ -22,7 +22,7 @@ class Limits(NamedTuple):
 
 CPU_LIMITS = Limits(rows=2048, columns=2048, operand=2**22, hidden_sums=24 * 2**20)
 # Larger tiles, so that a product outlasts the launch of the next.
-GPU_LIMITS = Limits(rows=2048, columns=8192, operand=2**23, hidden_sums=24 * 2**20)
+GPU_LIMITS = Limits(rows=2048, columns=8192, operand=2**24, hidden_sums=24 * 2**20)
 
 
 class Head(NamedTuple):
@@ -86,8 +86,9 @@ class TiledHead:
         """
         head = self._head
         chunks = self._chunks((head.ids[:, 0] != IGNORED_ID) & (upstream != 0).any(1))
+        allocate = self._kernels.empty_like
         out = Gradients._make(
-            x.new_empty(x.shape) if x is not None and wanted else None for x, wanted in zip(head, needed, strict=False)
+            allocate(x) if x is not None and wanted else None for x, wanted in zip(head, needed, strict=False)
         )
         for gradient in (out.hidden,) if chunks else out:
             if gradient is not None:
@@ -116,8 +117,8 @@ class TiledHead:
         ]
         for columns in self._tiles:
             weight, bias = self._parameters(columns)
-            weight_sum = None if out.weight is None else self._sum_for("weight sum", out.weight[columns])
-            bias_sum = None if out.bias is None else self._sum_for("bias sum", out.bias[columns]).zero_()
+            weight_sum = None if out.weight is None else self._sum_for("weight sum", out.weight[columns], len(chunks))
+            bias_sum = None if out.bias is None else self._sum_for("bias sum", out.bias[columns], len(chunks)).zero_()
             for index, (chunk, (ids, totals, picked, upstream)) in enumerate(zip(chunks, states, strict=True)):
                 hidden = self._hidden(chunk)
                 logits = products.logits(hidden, weight, bias)
@@ -130,15 +131,17 @@ class TiledHead:
                 if bias_sum is not None:
                     bias_sum += gradient.sum(0, dtype=sum_dtype)
             for target, total in ((out.weight, weight_sum), (out.bias, bias_sum)):
-                if target is not None and total is not None and target.dtype is not sum_dtype:
+                if target is not None and total is not None and target.dtype is not total.dtype:
                     target[columns] = total
         if out.hidden is not None:
             for chunk, total in zip(chunks, hidden_sums, strict=False):
                 out.hidden.view(-1, self._width).index_copy_(0, chunk.rows, total.to(out.hidden.dtype))
 
-    def _sum_for(self, name: str, target: Tensor) -> Tensor:
-        dtype = self._products.sum_dtype
-        return target if target.dtype is dtype else self._products.buffer(name, target.shape, dtype)
+    def _sum_for(self, name: str, target: Tensor, n_terms: int) -> Tensor:
+        """Where to add up `target`: in itself, if that rounds no more often than a float32 sum would."""
+        products = self._products
+        in_place = target.dtype is products.sum_dtype or (n_terms == 1 and target.dtype is products.dtype)
+        return target if in_place else products.buffer(name, target.shape, products.sum_dtype)
 
     def _chunks(self, wanted: Tensor) -> list[_Chunk]:
         """Of equal size, since a product of a few leftover rows would read the whole weight for little work."""
