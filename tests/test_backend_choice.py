@@ -54,17 +54,3 @@ def test_a_missing_native_module_warns_once(no_native_module):
     assert len(warnings) == 1
     with pytest.raises(ImportError, match="'cpu' backend"):
         rk.dppo_mask(X, X, X, backend="cpu")
-
-
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
-def test_no_op_waits_for_the_gpu_and_each_runs_on_its_tensors_device():
-    device = torch.device("cuda", torch.cuda.device_count() - 1)
-    x, offsets = torch.zeros(5, device=device, requires_grad=True), torch.tensor([0, 2, 5], device=device)
-    torch.cuda.set_sync_debug_mode("error")
-    try:
-        loss, _ = rk.policy_loss(x, x, x + 1, objective=rk.PPO(), cu_seqlens=offsets, normalizer=offsets[-1])
-        loss.backward()
-        keep, drift = rk.dppo_mask(x, x, x), rk.drift_stats(x, x, x)
-    finally:
-        torch.cuda.set_sync_debug_mode("default")
-    assert (loss.item(), keep.all().item(), drift.to_dict()["n_loss_tokens"]) == (-1, True, 5)

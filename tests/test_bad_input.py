@@ -5,11 +5,9 @@ import math
 import pytest
 import torch
 from torch.autograd import forward_ad
-from torch.utils.dlpack import to_dlpack
 
 import rlkernels as rk
-from rlkernels import _C, backends
-from rlkernels.backends import cpu
+from rlkernels import backends
 from rlkernels.backends.interface import REDUCTIONS, LossSpec, Tokens
 from tests.support.tokens import assert_same_bits, call, make_batch
 
@@ -109,6 +107,7 @@ def test_cu_seqlens(target, offsets):
         ).stats.to_dict()
 
 
+@pytest.mark.gpu
 @pytest.mark.parametrize("reduction", ["token-mean", "none"])
 @pytest.mark.parametrize("offsets", BAD_OFFSETS, ids=str)
 def test_cu_seqlens_that_only_the_gpu_can_see(offsets, reduction, monkeypatch):
@@ -145,46 +144,3 @@ def test_a_tensor_whose_storage_was_freed(target):
     freed.untyped_storage().resize_(0)
     with pytest.raises(ValueError, match="advantages must have storage"):
         call(rk.policy_loss, target, X, X, freed, objective=rk.PPO())
-
-
-class TestTheNativeModuleChecksAgain:
-    """Calls that bypass the Python checks raise; none reads or writes out of bounds."""
-
-    SPEC = LossSpec(rk.DPPO()._rule(), None, REDUCTIONS["token-mean"], None)
-
-    @pytest.mark.parametrize(
-        "tokens",
-        [
-            Tokens(X, X[:1], X),
-            Tokens(X, None, X),
-            Tokens(X[0], X[0], X[0]),
-            Tokens(X, X, X, X.T),
-            Tokens(X, X, X.cfloat()),
-            Tokens(X, X, torch.zeros(1, 1, 1, 1, 1)),
-            Tokens(X, X, X, cu_seqlens=torch.tensor([0, 6])),
-            Tokens(X[:1], X[:1], X[:1], cu_seqlens=torch.tensor([0.0, 3.0])),
-            Tokens(X[:1], X[:1], X[:1], cu_seqlens=torch.zeros(0, dtype=torch.int64)),
-        ],
-    )
-    def test_inputs(self, tokens):
-        with pytest.raises(ValueError, match=r"must|dtype"):
-            cpu.policy_loss(tokens, self.SPEC, True)
-
-    @pytest.mark.parametrize("out", [torch.zeros(5), torch.zeros(3, 2).T, X.long(), torch.zeros(1).expand(2, 3)])
-    def test_outputs(self, out):
-        with pytest.raises(ValueError, match="out must"):
-            cpu.scale_gradient(X, torch.tensor(1.0), torch.tensor(1.0).double(), out)
-
-    def test_rules_and_capsules(self):
-        with pytest.raises(ValueError, match="must be DPPO"):
-            cpu.dppo_mask(Tokens(X, X, X), rk.PPO()._rule())
-        with pytest.raises(ValueError, match="no objective 'new'"):
-            cpu.dppo_mask(Tokens(X, X, X), self.SPEC.objective._replace(name="new"))
-        with pytest.raises(ValueError, match="instruction set"):
-            _C.exact_exp(to_dlpack(X), to_dlpack(X), "sve", 1)
-        with pytest.raises(TypeError):
-            _C.exact_exp(X.data_ptr(), to_dlpack(X), "baseline", 1)
-
-    def test_ranks_beyond_the_data(self):
-        totals = torch.zeros(16, dtype=torch.float64).index_fill(0, torch.tensor(0), 1e9)
-        assert cpu.order_statistics([torch.tensor([-1.0, math.nan])], totals, [1.0]).shape == (2,)

@@ -57,7 +57,7 @@ def run_cpp_tests(copy, env=()):
     # The Inductor compiler takes minutes and reaches no more of the module.
     files = [path for path in sorted(copy.glob("tests/test_*.py")) if "compil" not in path.name]
     files.append(copy / "tests/release/test_concurrency.py")
-    chosen = "(cpu- or test_bad_input or test_concurrency) and not triton"
+    chosen = "(cpu- or test_bad_input or test_native_checks or test_concurrency) and not triton"
     # With the default capture a sanitizer's report would die with the process.
     run(
         sys.executable,

@@ -1,0 +1,61 @@
+"""Calls of the C++ module that bypass the Python checks raise; none reads or writes out of bounds."""
+
+import math
+
+import pytest
+import torch
+from torch.utils.dlpack import to_dlpack
+
+import rlkernels as rk
+from rlkernels import _C
+from rlkernels.backends import cpu
+from rlkernels.backends.interface import REDUCTIONS, LossSpec, Tokens
+
+X = torch.zeros(2, 3)
+SPEC = LossSpec(rk.DPPO()._rule(), None, REDUCTIONS["token-mean"], None)
+
+
+@pytest.mark.parametrize(
+    "tokens",
+    [
+        Tokens(X, X[:1], X),
+        Tokens(X, None, X),
+        Tokens(X[0], X[0], X[0]),
+        Tokens(X, X, X, X.T),
+        Tokens(X, X, X.cfloat()),
+        Tokens(X, X, torch.zeros(1, 1, 1, 1, 1)),
+        Tokens(X, X, X, cu_seqlens=torch.tensor([0, 6])),
+        Tokens(X[:1], X[:1], X[:1], cu_seqlens=torch.tensor([0.0, 3.0])),
+        Tokens(X[:1], X[:1], X[:1], cu_seqlens=torch.zeros(0, dtype=torch.int64)),
+    ],
+)
+def test_inputs(tokens):
+    with pytest.raises(ValueError, match=r"must|dtype"):
+        cpu.policy_loss(tokens, SPEC, True)
+
+
+@pytest.mark.parametrize("out", [torch.zeros(5), torch.zeros(3, 2).T, X.long(), torch.zeros(1).expand(2, 3)])
+def test_outputs(out):
+    with pytest.raises(ValueError, match="out must"):
+        cpu.scale_gradient(X, torch.tensor(1.0), torch.tensor(1.0).double(), out)
+
+
+def test_rules_and_capsules():
+    with pytest.raises(ValueError, match="must be DPPO"):
+        cpu.dppo_mask(Tokens(X, X, X), rk.PPO()._rule())
+    with pytest.raises(ValueError, match="no objective 'new'"):
+        cpu.dppo_mask(Tokens(X, X, X), SPEC.objective._replace(name="new"))
+    with pytest.raises(ValueError, match="instruction set"):
+        _C.exact_exp(to_dlpack(X), to_dlpack(X), "sve", 1)
+    with pytest.raises(TypeError):
+        _C.exact_exp(X.data_ptr(), to_dlpack(X), "baseline", 1)
+
+
+def test_ranks_beyond_the_data():
+    totals = torch.zeros(16, dtype=torch.float64).index_fill(0, torch.tensor(0), 1e9)
+    assert cpu.order_statistics([torch.tensor([-1.0, math.nan])], totals, [1.0]).shape == (2,)
+
+
+def test_advice_stays_within_the_tensor():
+    with pytest.raises(ValueError, match="contiguous"):
+        _C.advise_huge_pages(to_dlpack(X[:1, :1].expand(2**20, 2**20)))
