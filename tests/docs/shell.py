@@ -4,6 +4,7 @@ import os
 import re
 import runpy
 import shlex
+import shutil
 import subprocess
 import sys
 import threading
@@ -107,6 +108,8 @@ class _Shell:
 
     def curl(self, url, *arguments):
         assert self._url and url.startswith(DOCUMENTED_URL), "curl may only call the server that its block started"
+        if not shutil.which("curl"):
+            pytest.skip("the rest of this page needs curl")
         run_process("curl", "--fail-with-body", "--noproxy", "*", url.replace(DOCUMENTED_URL, self._url), *arguments)
 
     def python(self, script, *arguments):

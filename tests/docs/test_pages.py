@@ -50,8 +50,7 @@ def follow(page, brief=True):
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
-def test_with_tiny_models(page, monkeypatch):
-    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
+def test_with_tiny_models(page):
     follow(page)
 
 
