@@ -12,20 +12,22 @@ def ratio_of(logprobs, old_logprobs):
 
 def blocked_by_tv(logprobs, old_logprobs, advantages):
     drift = logprobs.exp() - old_logprobs.exp()
-    return torch.where(advantages > 0, drift > 0.2, drift < -0.2)
+    return torch.where(advantages > 0, drift, -drift) > 0.2
 
 
 def blocked_by_kl(logprobs, old_logprobs, advantages):
     p, q = logprobs.exp(), old_logprobs.exp()
     kl = q * (old_logprobs - logprobs) + (1 - q) * ((1 - q + 1e-8) / (1 - p + 1e-8)).log()
-    return (kl > 0.2) & torch.where(advantages > 0, p > q, p < q)
+    return (kl > 0.2) & (torch.where(advantages > 0, p - q, q - p) > 0)
 
 
 def dppo(blocked_by):
     def formula(logprobs, old_logprobs, advantages, mask):
         ratio = ratio_of(logprobs.detach(), old_logprobs)
         blocked = blocked_by(logprobs.detach(), old_logprobs, advantages)
-        return -advantages * ratio.clamp(max=3) * logprobs * ~blocked, blocked, (ratio > 3) & ~blocked
+        # Compiled, this select is several times as fast as a product with the mask.
+        weight = torch.where(blocked, 0, ratio.clamp(max=3))
+        return -advantages * weight * logprobs, blocked, (ratio > 3) & ~blocked
 
     return formula
 

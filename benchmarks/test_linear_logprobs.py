@@ -12,6 +12,7 @@ from benchmarks.bare_products import BareProducts
 from benchmarks.harness.contest import NEEDS_GPU, Case, Contender, assert_near, floor, ours, rival
 from benchmarks.harness.machine import DEVICE, ON_GPU, has_bfloat16_products
 from benchmarks.harness.targets import FOUR_PRODUCTS, THREE_PRODUCTS
+from benchmarks.logprob_formulas import cross_entropy, one_exp_logprobs
 from benchmarks.loss_formulas import clipped
 
 N_SEQUENCES, LENGTH, WIDTH, VOCAB_SIZE = 8, 256, 896, 151_936
@@ -51,11 +52,11 @@ def on_live_rows(head):
 
 
 def plain(hidden, weight, ids):
-    return -torch.nn.functional.cross_entropy((hidden @ weight.T).float(), ids, reduction="none")
+    return cross_entropy(hidden @ weight.T, ids)
 
 
 def load_compiled():
-    graph = torch.compile(plain, fullgraph=True)
+    graph = torch.compile(lambda hidden, weight, ids: one_exp_logprobs(hidden @ weight.T, ids), fullgraph=True)
 
     def head(hidden, weight, ids):
         for tensor in (hidden, ids):

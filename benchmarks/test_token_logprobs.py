@@ -9,31 +9,12 @@ import rlkernels as rk
 from benchmarks.harness.contest import NEEDS_GPU, Case, Contender, assert_near, floor, ours, rival
 from benchmarks.harness.machine import DEVICE, ON_GPU
 from benchmarks.harness.targets import COPY, IN_PLACE
+from benchmarks.logprob_formulas import cross_entropy, log_softmax, logsumexp, one_exp, one_exp_logprobs
 from benchmarks.loss_formulas import clipped
 
 VOCAB_SIZE, LENGTH = 151_936, 128
 N_SEQUENCES = {"usual": 8, "tenfold": 80}
 compiled = partial(torch.compile, fullgraph=True, dynamic=False)
-
-
-def log_softmax(logits, ids):
-    logprobs = logits.log_softmax(-1, dtype=torch.float32)
-    return logprobs.gather(-1, ids[..., None])[..., 0], -(logprobs.exp() * logprobs).sum(-1)
-
-
-def logsumexp(logits, ids):
-    wide = logits.float()
-    normalizer = wide.logsumexp(-1)
-    return wide.gather(-1, ids[..., None])[..., 0] - normalizer, normalizer - (wide.softmax(-1) * wide).sum(-1)
-
-
-def one_exp(logits, ids):
-    """One exponential a logit, and a select in place of the gather, whose backward would need a pass of its own."""
-    shifted = logits.float() - logits.detach().amax(-1, keepdim=True).float()
-    weights = shifted.exp()
-    mass = weights.sum(-1)
-    picked = torch.where(torch.arange(logits.shape[-1], device=ids.device) == ids[..., None], shifted, 0).sum(-1)
-    return picked - mass.log(), mass.log() - (weights * shifted).sum(-1) / mass
 
 
 def fused(logits, ids, **options):
@@ -111,8 +92,8 @@ def logprobs_case(dtype_name, size, quick):
         rival("compiled, one exp", with_backward(compiled(one_exp)), static=True, needs_bytes=gradient),
         rival("compiled log_softmax", with_backward(compiled(log_softmax)), static=True, needs_bytes=gradient + wide),
         rival("compiled logsumexp", with_backward(compiled(logsumexp)), static=True, needs_bytes=gradient + wide),
-        Contender("TRL", load_trl, needs_bytes=(1 if ON_GPU else 6) * gradient),
-        Contender("verl", load_verl, static=True, needs_bytes=5 * gradient),
+        Contender("TRL", load_trl, needs_bytes=(1 if ON_GPU else 3.7) * gradient),
+        Contender("verl", load_verl, static=True, needs_bytes=3.4 * gradient),
         copy,
     ]
     return Case(
@@ -133,20 +114,19 @@ def test_logprobs_and_entropy(bench, quick, dtype, size):
     bench(f"logprobs/{dtype} {size}", logprobs_case(dtype, size, quick))
 
 
+def with_last(per_token):
+    """Adds the unused last position, which costs less than the backward of a slice of the logits."""
+    return torch.nn.functional.pad(per_token, (0, 1))
+
+
 def fused_loss(logits, ids, old_logprobs, advantages, mask, **options):
-    logprobs = rk.token_logprobs(logits[:, :-1], ids, mask, **options).logprobs
+    logprobs = rk.token_logprobs(logits, with_last(ids), with_last(mask), **options).logprobs[:, :-1]
     return rk.policy_loss(logprobs, old_logprobs, advantages, mask, objective=rk.PPO()).loss
 
 
 def plain_loss(score, logits, ids, old_logprobs, advantages, mask):
-    """Scores the unused last position too, which costs less than the backward of a slice of the logits."""
-    logprobs = score(logits, torch.nn.functional.pad(ids, (0, 1)))[:, :-1]
+    logprobs = score(logits, with_last(ids))[:, :-1]
     return (clipped((logprobs - old_logprobs).exp(), advantages[:, None])[0] * mask).sum() / mask.sum()
-
-
-def cross_entropy(logits, ids):
-    losses = torch.nn.functional.cross_entropy(logits.flatten(0, 1).float(), ids.flatten(), reduction="none")
-    return -losses.view_as(ids)
 
 
 def loss_with_backward(loss):
@@ -181,7 +161,7 @@ def test_logits_to_loss(bench, quick):
         ours(loss_with_backward(fused_loss)),
         overwriting(IN_PLACE, lambda: loss_with_backward(partial(fused_loss, inplace_backward=True)), "ours"),
         rival("eager", loss_with_backward(partial(plain_loss, cross_entropy))),
-        rival("compiled", loss_with_backward(compiled(partial(plain_loss, cross_entropy)))),
+        rival("compiled", loss_with_backward(compiled(partial(plain_loss, one_exp_logprobs)))),
         overwriting("Liger, Triton, in place", load_liger, "rival", skip=NEEDS_GPU),
         copy,
     ]

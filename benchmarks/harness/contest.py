@@ -15,8 +15,8 @@ from benchmarks.harness import machine
 from benchmarks.harness.results import OURS, Figures, Result, Role
 
 _TURN_SECONDS = 0.02
-_MOST_TURNS = 50
-_USABLE_SHARE_OF_MEMORY = 0.7
+_LEAST_CALLS, _MOST_TURNS = 3, 50
+_USABLE_SHARE_OF_MEMORY = 0.6
 
 
 @dataclass(frozen=True)
@@ -54,7 +54,7 @@ class Case:
     check: Callable[[Any, Any], None] | None  # asserts that their digest agrees with ours; None if there is no rival
     digest: Callable[[Any], Any] = lambda output: output  # a small part of an output that is too large to keep
     small_inputs: tuple[Any, ...] | None = None  # to warm up on, where a call on a CPU takes seconds
-    seconds: float = 1.0  # how long each contender is timed, or one call if that takes longer
+    seconds: float = 1.0  # how long each contender is timed: in three calls or more, or in one that takes longer
     fresh_memory: bool = False  # every call starts with no free pages to reuse
     output_bytes: int = 0  # left out of the peak
 
@@ -82,10 +82,14 @@ def run(case: Case, *, quick: bool = False) -> Result:
 def _take_turns(entries: list["_Entry"], seconds: float) -> None:
     """Whoever has had the least time goes next, so that all are spread over the same spell of the machine."""
     for _ in range(_MOST_TURNS * len(entries)):
-        entry = min(entries, key=lambda entry: sum(entry.times))
-        if sum(entry.times) >= seconds:
+        waiting = [entry for entry in entries if not _has_had_enough(entry.times, seconds)]
+        if not waiting:
             break
-        entry.take_turn()
+        min(waiting, key=lambda entry: sum(entry.times)).take_turn()
+
+
+def _has_had_enough(times: list[float], seconds: float) -> bool:
+    return sum(times) >= seconds and (len(times) >= _LEAST_CALLS or min(times) >= seconds)
 
 
 @contextmanager
