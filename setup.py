@@ -30,10 +30,12 @@ class BuildWithUnitFlags(build_ext):
             for module in self.extensions:
                 module.sources = [source for source in module.sources if Path(source).name not in X86_UNIT_FLAGS]
         compile_unit = self.compiler._compile
+        # `--debug` serves the sanitizers, with which -O3 compiles for many minutes.
+        optimization = ["-O1", "-g1"] if self.debug else ["-O3"]
 
         def compile_with_flags(obj, source, extension, arguments, flags, preprocessor):
             unit_flags = X86_UNIT_FLAGS.get(Path(source).name, [])
-            compile_unit(obj, source, extension, arguments, [*flags, *unit_flags], preprocessor)
+            compile_unit(obj, source, extension, arguments, [*flags, *optimization, *unit_flags], preprocessor)
 
         self.compiler._compile = compile_with_flags
         super().build_extensions()
@@ -52,7 +54,7 @@ setup(
             depends=sources("*.h"),
             include_dirs=["csrc"],
             cxx_std=17,
-            extra_compile_args=["-O3", "-Wall", "-Wextra", *EXACT_ARITHMETIC, *OPENMP],
+            extra_compile_args=["-Wall", "-Wextra", *EXACT_ARITHMETIC, *OPENMP],
             extra_link_args=OPENMP,
         )
     ],

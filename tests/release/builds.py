@@ -34,10 +34,10 @@ def copy_checkout(target):
     return target
 
 
-def build_copy(target, **compiler_settings):
+def build_copy(target, *options, **compiler_settings):
     """A copy with the C++ module built in place. Returns the module's file."""
     copy_checkout(target)
-    run(sys.executable, "setup.py", "--quiet", "build_ext", "--inplace", cwd=target, env=compiler_settings)
+    run(sys.executable, "setup.py", "--quiet", "build_ext", "--inplace", *options, cwd=target, env=compiler_settings)
     (module,) = target.glob("rlkernels/_C*.so")
     return module
 

@@ -3,14 +3,16 @@
 from tests.release.builds import build_copy, require_tools, run, run_cpp_tests
 
 SANITIZE = "-fsanitize=address,undefined,float-cast-overflow -fno-sanitize-recover=all"
+# Checks by a call, and none of each inlined temporary's scope, keep the build of the vector code to seconds.
+COMPACT = "--param asan-instrumentation-with-call-threshold=0 -fno-sanitize-address-use-after-scope"
 
 
 def test_the_sanitizers_report_nothing(tmp_path):
     require_tools("g++", packages="g++")
     # Python's own flags, which these replace, may hide signed overflow with -fwrapv.
-    flags = {"CXXFLAGS": f"{SANITIZE} -D_GLIBCXX_ASSERTIONS", "CPPFLAGS": "-g1", "LDFLAGS": SANITIZE}
-    module = build_copy(tmp_path, CXX="g++", **flags).read_bytes()
-    assert b"__asan_report_load" in module and b"__ubsan_handle_add_overflow" in module
+    flags = {"CXXFLAGS": f"{SANITIZE} {COMPACT} -D_GLIBCXX_ASSERTIONS", "LDFLAGS": SANITIZE}
+    module = build_copy(tmp_path, "--debug", CXX="g++", **flags).read_bytes()
+    assert b"__asan_load" in module and b"__ubsan_handle_add_overflow" in module
 
     # Python is not built with ASan, which must come first and can intercept exceptions only if libstdc++ is loaded.
     libraries = (f"-print-file-name={name}" for name in ("libasan.so", "libstdc++.so"))
