@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -54,8 +55,8 @@ def audit(*rlkernels, cwd, env=()):
 def run_cpp_tests(copy, env=()):
     """Every test of the ops that runs on each instruction set, and the tests of bad input, threads and forks."""
     env = {"PYTHONPATH": str(copy), "OMP_NUM_THREADS": "1", **dict(env)}
-    # The Inductor compiler takes minutes and reaches no more of the module.
-    files = [path for path in sorted(copy.glob("tests/test_*.py")) if "compil" not in path.name]
+    # Inductor and the float64 oracles of whole vocabularies take minutes, and reach no more of the module.
+    files = [path for path in sorted(copy.glob("tests/test_*.py")) if not re.search("compil|accuracy", path.name)]
     files.append(copy / "tests/release/test_concurrency.py")
     chosen = "(cpu- or test_bad_input or test_native_checks or test_concurrency) and not triton"
     # With the default capture a sanitizer's report would die with the process.

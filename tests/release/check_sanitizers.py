@@ -18,5 +18,8 @@ def test_the_sanitizers_report_nothing(tmp_path):
     libraries = (f"-print-file-name={name}" for name in ("libasan.so", "libstdc++.so"))
     preload = " ".join(run("g++", library, cwd=tmp_path, capture=True).strip() for library in libraries)
     # Python and torch free little at exit; test_long_run.py looks for leaks instead.
-    options = {"ASAN_OPTIONS": "detect_leaks=0:malloc_context_size=0", "UBSAN_OPTIONS": "print_stacktrace=1"}
+    options = {
+        "ASAN_OPTIONS": "detect_leaks=0:malloc_context_size=0:quarantine_size_mb=16",
+        "UBSAN_OPTIONS": "print_stacktrace=1",
+    }
     run_cpp_tests(tmp_path, {"LD_PRELOAD": preload, **options})

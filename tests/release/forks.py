@@ -38,6 +38,7 @@ def main():
         divergence = rk.topk_divergence(top, old_top, backend="cpu")
         return [loss, stats.to_dict(), logprobs, *gradients, mask, drift.to_dict(), divergence]
 
+    in_a_child(kernels)  # so far only torch has used the workers
     expected = kernels()
 
     def same_kernels():
