@@ -87,16 +87,16 @@ def test_one_tile_of_rows_writes_the_parameters_gradients_directly(either_produc
 
 @pytest.mark.parametrize("logits_dtype", [None, torch.float32], ids=str)
 def test_products_with_a_float32_output_as_on_a_gpu(logits_dtype, small_tiles, monkeypatch):
-    """torch has `out_dtype` for GPUs only, so here its meta kernels check each call and float32 computes it."""
+    """torch has `out_dtype` for GPUs only, so each call must reach that overload, and float32 computes it."""
 
     def with_out_dtype(product):
         def stand_in(*operands, out=None, out_dtype=None, **options):
-            if operands[0].is_meta:
-                return product(*operands, out_dtype=out_dtype, **options)
             if out_dtype is not None:
                 assert operands[-1].dtype is operands[-2].dtype is torch.bfloat16
-                shaped = product(*(x.to("meta") for x in operands), out_dtype=out_dtype, **options)
-                assert (shaped.shape, shaped.dtype) == (out.shape, out.dtype)
+                assert out.dtype is out_dtype is torch.float32
+                assert out.shape == (operands[-2].shape[0], operands[-1].shape[1])
+                with pytest.raises(NotImplementedError, match=r"mm\.dtype_out' with arguments from the 'CPU'"):
+                    product(*operands, out=out, out_dtype=out_dtype, **options)
                 operands = [x.float() for x in operands]
             return product(*operands, out=out, **options)
 

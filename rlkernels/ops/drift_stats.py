@@ -34,7 +34,11 @@ def drift_stats(
     tokens = gather_tokens(logprobs, old_logprobs, advantages, mask)
     dppo_rule, ppo_rule, levels = checked_settings(dppo, ppo, quantiles)
     if torch.compiler.is_compiling():
-        numbers = (tracing.as_tensor(values) for values in (dppo_rule.parameters, ppo_rule.parameters, levels))
+        numbers = (
+            tracing.as_tensor(dppo_rule.parameters),
+            tracing.derived(ppo_rule.parameters, ppo),
+            tracing.as_tensor(levels),
+        )
         return DriftStats(_stats_op(tracing.detached(tokens), dppo_rule.name, *numbers, backend), levels)
     return DriftStats(_compute(tokens, dppo_rule, ppo_rule, levels, backend), levels)
 

@@ -65,7 +65,7 @@ def policy_loss(
     )
 
     if torch.compiler.is_compiling():
-        loss, totals = _traced(tokens, spec, reduction, backend)
+        loss, totals = _traced(tokens, spec, objective, reduction, backend)
     elif unpack_dual(logprobs).tangent is not None:
         raise TypeError("logprobs must not carry a tangent; policy_loss has no forward-mode derivative")
     elif logprobs.requires_grad and torch.is_grad_enabled():
@@ -115,14 +115,16 @@ class _PolicyLoss(torch.autograd.Function):
         return out, None, None, None
 
 
-def _traced(tokens: Tokens, spec: LossSpec, reduction: str, backend: str | None) -> tuple[Tensor, Tensor]:
+def _traced(
+    tokens: Tokens, spec: LossSpec, source: Objective, reduction: str, backend: str | None
+) -> tuple[Tensor, Tensor]:
     objective, kl_penalty, normalizer = spec.objective, spec.kl_penalty, spec.normalizer
     if normalizer is not None and not isinstance(normalizer, Tensor):
         normalizer = tracing.as_tensor([normalizer])[0]
     loss, _, _, totals = _loss_op(
         tokens.logprobs,
         tracing.detached(tokens),
-        tracing.as_tensor(objective.parameters + (() if kl_penalty is None else kl_penalty.parameters)),
+        tracing.derived(objective.parameters + (() if kl_penalty is None else kl_penalty.parameters), source),
         normalizer,
         objective.name,
         objective.sequence_ratio,

@@ -4,6 +4,7 @@ Eager calls bypass those ops, whose dispatch costs as much as a small kernel.
 """
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -18,6 +19,12 @@ def as_tensor(numbers: Sequence[float]) -> Tensor:
     """A float argument of a custom op is compiled in, so a schedule would recompile; arithmetic keeps it symbolic."""
     one = torch.ones(1, dtype=torch.float64, device="cpu")
     return torch.cat([one * number for number in numbers]) if numbers else one[:0]
+
+
+def derived(numbers: Sequence[float], objective: Any) -> Tensor:
+    """`as_tensor` for an objective's parameters. torch 2.11 compiles in a field that it meets only inside 1 + ε."""
+    fields = [getattr(objective, name) for name in objective.__match_args__]
+    return as_tensor([*numbers, *(value for value in fields if isinstance(value, float))])[: len(numbers)]
 
 
 def detached(tokens: Tokens) -> list[Tensor | None]:
