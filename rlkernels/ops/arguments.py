@@ -22,7 +22,7 @@ def check_tensor(name: str, value: object, dtypes: tuple[torch.dtype, ...], devi
     if value.dtype not in dtypes:
         names = ", ".join(str(dtype).removeprefix("torch.") for dtype in dtypes)
         raise TypeError(f"{name} must have one of the dtypes {names}; got {value.dtype}")
-    if value.layout != torch.strided or value.is_nested:
+    if value.layout is not torch.strided or value.is_nested:
         raise TypeError(f"{name} must be a dense tensor; got a sparse or nested one")
     if is_dtensor(value):
         raise TypeError(f"{name} must be a local tensor; got a DTensor, so pass its to_local() or full_tensor()")
@@ -35,7 +35,7 @@ def check_tensor(name: str, value: object, dtypes: tuple[torch.dtype, ...], devi
     except NotImplementedError:
         raise TypeError(f"{name} must have storage; torch.func transforms such as vmap are not supported") from None
     # FSDP frees a tensor by resizing its storage to nothing, which leaves the shape in place.
-    if value.numel() and not storage.nbytes():
+    if not storage.nbytes() and value.numel():
         raise ValueError(f"{name} must have storage; it has been freed")
 
 
@@ -82,39 +82,43 @@ def gather_tokens(
         cu_seqlens = _offsets(cu_seqlens, logprobs)
         n_sequences = cu_seqlens.shape[0] - 1
 
-    def per_token(name: str, values: Tensor, dtypes: tuple[torch.dtype, ...]) -> Tensor:
-        check_tensor(name, values, dtypes, device)
-        if values.shape != shape:
-            raise ValueError(f"{name} must have the shape of logprobs, {list(shape)}; got {list(values.shape)}")
-        return _rows(values)
-
-    def per_token_or_sequence(name: str, values: Tensor) -> Tensor:
-        check_tensor(name, values, REAL_DTYPES, device)
-        if values.shape == shape:
-            return _rows(values)
-        if values.shape == (n_sequences, 1):
-            return _rows(values)
-        if values.shape == (n_sequences,):
-            return _rows(values[:, None])
-        raise ValueError(
-            f"{name} must have the shape of logprobs, {list(shape)}, or one value a sequence, "
-            f"[{n_sequences}] or [{n_sequences}, 1]; got {list(values.shape)}"
-        )
-
     return Tokens(
         _rows(logprobs),
-        per_token("old_logprobs", old_logprobs, FLOAT_DTYPES),
-        per_token_or_sequence("advantages", advantages),
-        None if mask is None else per_token("mask", mask, REAL_DTYPES),
-        None if weights is None else per_token_or_sequence("weights", weights),
-        None if divergence is None else per_token("divergence", divergence, FLOAT_DTYPES),
-        None if ref_logprobs is None else per_token("ref_logprobs", ref_logprobs, FLOAT_DTYPES),
+        _per_token("old_logprobs", old_logprobs, FLOAT_DTYPES, shape, device),
+        _per_token_or_sequence("advantages", advantages, shape, device, n_sequences),
+        None if mask is None else _per_token("mask", mask, REAL_DTYPES, shape, device),
+        None if weights is None else _per_token_or_sequence("weights", weights, shape, device, n_sequences),
+        None if divergence is None else _per_token("divergence", divergence, FLOAT_DTYPES, shape, device),
+        None if ref_logprobs is None else _per_token("ref_logprobs", ref_logprobs, FLOAT_DTYPES, shape, device),
         cu_seqlens,
     )
 
 
+def _per_token(
+    name: str, values: Tensor, dtypes: tuple[torch.dtype, ...], shape: torch.Size, device: torch.device
+) -> Tensor:
+    check_tensor(name, values, dtypes, device)
+    if values.shape != shape:
+        raise ValueError(f"{name} must have the shape of logprobs, {list(shape)}; got {list(values.shape)}")
+    return _rows(values)
+
+
+def _per_token_or_sequence(
+    name: str, values: Tensor, shape: torch.Size, device: torch.device, n_sequences: int
+) -> Tensor:
+    check_tensor(name, values, REAL_DTYPES, device)
+    if values.shape == shape or values.shape == (n_sequences, 1):
+        return _rows(values)
+    if values.shape == (n_sequences,):
+        return _rows(values[:, None])
+    raise ValueError(
+        f"{name} must have the shape of logprobs, {list(shape)}, or one value a sequence, "
+        f"[{n_sequences}] or [{n_sequences}, 1]; got {list(values.shape)}"
+    )
+
+
 def _rows(values: Tensor) -> Tensor:
-    return readable(values[None] if values.dim() == 1 else values)
+    return readable(values[None] if values.ndim == 1 else values)
 
 
 def _offsets(cu_seqlens: Tensor, logprobs: Tensor) -> Tensor:

@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.autograd.forward_ad import unpack_dual
 
 from rlkernels import backends
-from rlkernels.backends.interface import REDUCTIONS, Backend, LossSpec, Tokens
+from rlkernels.backends.interface import REDUCTIONS, Backend, LossOutput, LossSpec, Tokens
 from rlkernels.objectives import KLPenalty, Objective, Rule, check_choice, check_number
 from rlkernels.ops import tracing
 from rlkernels.ops.arguments import REAL_DTYPES, check_instance, check_tensor, gather_tokens, objective_rule, readable
@@ -68,10 +68,11 @@ def policy_loss(
         loss, totals = _traced(tokens, spec, objective, reduction, backend)
     elif unpack_dual(logprobs).tangent is not None:
         raise TypeError("logprobs must not carry a tangent; policy_loss has no forward-mode derivative")
-    elif logprobs.requires_grad and torch.is_grad_enabled():
-        loss, totals = _PolicyLoss.apply(tokens.logprobs, tokens, spec, backends.select(backend, logprobs))
     else:
-        loss, _, _, totals = backends.select(backend, logprobs).policy_loss(tokens, spec, False)
+        kernels, with_gradient = backends.select(backend, logprobs), logprobs.requires_grad and torch.is_grad_enabled()
+        loss, _, _, totals = output = kernels.policy_loss(tokens, spec, with_gradient)
+        if with_gradient:
+            loss = _WithGradient.apply(tokens.logprobs, output, kernels)
     if spec.reduction.per_token and logprobs.dim() == 1:
         loss = loss.squeeze(0)
     return PolicyLoss(loss, LossStats(totals, kl_penalty is not None))
@@ -91,28 +92,28 @@ def _checked_normalizer(normalizer: float | Tensor, reduction: str, device: torc
     return readable(normalizer.detach())
 
 
-class _PolicyLoss(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, logprobs: Tensor, tokens: Tokens, spec: LossSpec, backend: Backend) -> tuple[Tensor, Tensor]:
-        loss, gradient, denominator, totals = backend.policy_loss(tokens, spec, True)
-        ctx.save_for_backward(gradient, denominator)
-        ctx.backend, ctx.dtype = backend, logprobs.dtype
-        ctx.mark_non_differentiable(totals)
-        ctx.set_materialize_grads(False)
-        return loss, totals
+class _WithGradient(torch.autograd.Function):
+    """Ties a loss to the log-probs by the gradient that was computed with it."""
 
     @staticmethod
-    def backward(ctx: Any, upstream: Tensor | None, _: None) -> tuple[Tensor | None, None, None, None]:
+    def forward(ctx: Any, logprobs: Tensor, output: LossOutput, kernels: Backend) -> Tensor:
+        ctx.save_for_backward(output.gradient)
+        ctx.denominator, ctx.kernels, ctx.dtype = output.denominator, kernels, logprobs.dtype
+        ctx.set_materialize_grads(False)
+        return output.loss
+
+    @staticmethod
+    def backward(ctx: Any, upstream: Tensor | None) -> tuple[Tensor | None, None, None]:
         if torch.is_grad_enabled():
             raise RuntimeError("policy_loss has no second derivative, so create_graph=True is not supported")
         if upstream is None:
-            return None, None, None, None
-        gradient, denominator = ctx.saved_tensors
+            return None, None, None
+        (gradient,) = ctx.saved_tensors
         # Without retain_graph nothing reads the saved gradient again, so it can become the result.
         reuse = gradient.dtype is ctx.dtype and not torch._C._autograd._get_current_graph_task_keep_graph()
         out = gradient if reuse else torch.empty_like(gradient, dtype=ctx.dtype)
-        ctx.backend.scale_gradient(gradient, readable(upstream), denominator, out)
-        return out, None, None, None
+        ctx.kernels.scale_gradient(gradient, readable(upstream), ctx.denominator, out)
+        return out, None, None
 
 
 def _traced(
