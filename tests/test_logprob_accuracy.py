@@ -16,17 +16,18 @@ def ratios(ours, plain, oracle):
 
 
 @functools.lru_cache(1)
-def token_case(shape, spread, setting):
+def token_case(shape, spread, setting, device):
     logits, ids = make_logits(shape, spread=spread)
     options = {**SETTINGS[setting], "entropy": True, "extra_ids": logits.topk(20).indices}
-    return logits, ids, options, *(run_plain_token(x, ids, **options) for x in (logits, logits.double()))
+    plain = run_plain_token(logits, ids, device=device, **options)
+    return logits, ids, options, plain, run_plain_token(logits.double(), ids, **options)
 
 
 @pytest.mark.parametrize("setting", SETTINGS)
 @pytest.mark.parametrize(("vocab_size", "spread"), [(151_936, 3.0), (32_000, 1.0), (32_000, 8.0), (200, 3.0)])
 def test_token_logprobs(target, vocab_size, spread, setting):
     n_rows = (4 if vocab_size > 1000 else 16) if target.interpreted else (16 if vocab_size > 1000 else 256)
-    logits, ids, options, plain, oracle = token_case((n_rows, vocab_size), spread, setting)
+    logits, ids, options, plain, oracle = token_case((n_rows, vocab_size), spread, setting, target.device)
     results = run_token(target, logits, ids, **options), plain, oracle
     # A row's own log-prob counts among its other twenty: the interpreter has too few rows to judge it alone.
     pooled = ((torch.cat([own[:, None], extra], 1), entropy, gradient) for own, entropy, extra, gradient in results)
