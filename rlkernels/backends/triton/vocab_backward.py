@@ -21,7 +21,14 @@ from rlkernels.backends.triton.vocab_rows import (
 from rlkernels.backends.vocab_interface import Tile, Transform
 
 
-@triton.jit(do_not_specialize=[*UNSPECIALIZED, "n_scored", "totals_ptr", "upstream_ptr"])
+@triton.jit
+def _tanh_slope(x: tl.tensor) -> tl.tensor:
+    """1 − tanh²(x) without the difference, which would keep few bits near the cap."""
+    e = tl.exp(-2.0 * tl.abs(x))
+    return 4.0 * e / ((1.0 + e) * (1.0 + e))
+
+
+@triton.jit(do_not_specialize=[*UNSPECIALIZED, "n_scored", "totals_ptr", "upstream_ptr", "slopes_ptr"])
 def _gradient_kernel(
     logits_ptr: tl.tensor,
     batch_stride: tl.int64,
@@ -33,6 +40,7 @@ def _gradient_kernel(
     totals_ptr: tl.tensor,
     picked_ptr: tl.tensor,
     upstream_ptr: tl.tensor,
+    slopes_ptr: tl.tensor,
     length: tl.int64,
     width: tl.tensor,
     n_ids: tl.tensor,
@@ -66,6 +74,14 @@ def _gradient_kernel(
     chain = factor
     if squash is not None:
         chain *= tl.full((), squash, tl.float32)
+        # The softcap's slopes at the picked ids come from their logits, which the gradient may replace.
+        for first in run_time_range(0, n_scored, ID_BLOCK):
+            slots = first + tl.arange(0, ID_BLOCK)
+            ids = tl.load(ids_ptr + slots, mask=slots < n_scored, other=IGNORED)
+            inside = (ids >= offset) & (ids - offset < width)
+            x = load_y(logits_ptr + (ids - offset), inside, None).to(tl.float64) * tl.full((), squash, tl.float32)
+            tl.store(slopes_ptr + row * n_scored + slots, _tanh_slope(x), mask=inside)
+        tl.debug_barrier()
     peak = tl.load(totals_ptr + 3 * row)
     mass = tl.load(totals_ptr + 3 * row + 1)
     base = chain * (of_entropy * tl.load(totals_ptr + 3 * row + 2) / mass - of_all_ids) / mass
@@ -94,7 +110,7 @@ def _gradient_kernel(
         picked_z = factor * (picked - peak)
         exact = chain * of_ids + tl.exp(picked_z) * (base + slope * tl.where(picked == -INFINITY, 0.0, picked_z))
         if squash is not None:
-            exact *= 1.0 - picked * picked
+            exact *= tl.load(slopes_ptr + row * n_scored + slots, mask=inside, other=0)
         tl.store(out_ptr + (ids - offset), narrow(exact.to(tl.float32), out_dtype), mask=inside)
 
 
@@ -102,6 +118,8 @@ def logits_gradient(
     tile: Tile, transform: Transform, totals: Tensor, picked: Tensor, upstream: Tensor, out: Tensor
 ) -> None:
     (n_rows, n_ids), (_, length, width) = tile.ids.shape, tile.logits.shape
-    tensors = (*row_arguments(tile.logits), *row_arguments(out), tile.ids, totals, picked, upstream)
-    sizes = (length, width, n_ids, upstream.shape[1] - 1, tile.offset)
+    n_scored = upstream.shape[1] - 1
+    slopes = None if transform.squash is None else picked.new_empty((n_rows, n_scored))
+    tensors = (*row_arguments(tile.logits), *row_arguments(out), tile.ids, totals, picked, upstream, slopes)
+    sizes = (length, width, n_ids, n_scored, tile.offset)
     launch(_gradient_kernel, (n_rows,), out.device, *tensors, *sizes, *transform, **row_options())
