@@ -31,7 +31,7 @@ def parse_arguments(argv):
     parser = argparse.ArgumentParser(prog="python -m tests.gpu.report", description=__doc__)
     parser.add_argument("--stages", nargs="+", choices=STAGES, default=STAGES, help="by default all")
     parser.add_argument("--report-dir", type=Path, metavar="DIR", help="by default a new folder in gpu-report/")
-    parser.add_argument("--quick", action="store_true", help="small benchmarks, and no test that is marked slow")
+    parser.add_argument("--quick", action="store_true", help="small benchmarks, no recorded batches and no slow test")
     parser.add_argument("--rehearse", action="store_true", help="use Triton's interpreter and no GPU; implies --quick")
     options = parser.parse_args(argv)
     options.quick |= options.rehearse
@@ -45,7 +45,7 @@ def reason_to_refuse(options):
     if not importlib.util.find_spec("triton"):
         return "Triton is not installed"
     if not options.rehearse and not torch.cuda.is_available():
-        return f"torch {torch.__version__} finds no GPU; --rehearse runs the same stages in Triton's interpreter"
+        return f"torch {torch.__version__} finds no GPU; --rehearse tries the stages without one"
     if os.environ.get("RLKERNELS_BACKEND"):
         return "RLKERNELS_BACKEND would replace the kernels that the report is about; unset it"
     if not options.rehearse and os.environ.get("TRITON_INTERPRET", "0") != "0":
@@ -58,7 +58,7 @@ def reason_to_refuse(options):
 def command_of(stage, options):
     """Arguments of the Python interpreter."""
     if stage == "audit":
-        return ["-m", "rlkernels", "audit", *sorted(ROOT.glob("tests/data/run/*.npz"))]
+        return ["-m", "rlkernels", "audit", *([] if options.quick else sorted(ROOT.glob("tests/data/run/*.npz")))]
     pytest = ["-m", "pytest", "-q", "-p", "tests.gpu.optional", "--continue-on-collection-errors"]
     pytest += ["--junitxml", options.report_dir / f"{stage}.xml"]
     if stage == "benchmarks":
