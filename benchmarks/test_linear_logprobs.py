@@ -124,7 +124,8 @@ def make_inputs(dtype, length, ragged, vocab_size):
 
 
 def head_case(dtype_name, workload, length, quick):
-    dtype, too_slow = getattr(torch, dtype_name), "left out: takes minutes" if length > LENGTH and not ON_GPU else ""
+    dtype = getattr(torch, dtype_name)
+    too_slow = "left out: takes minutes" if length > LENGTH and not ON_GPU else ""
     length, vocab_size = (8, 16_384) if quick else (length, VOCAB_SIZE)
     hidden, weight, batch = make_inputs(dtype, length, workload == "ragged", vocab_size)
     has_gradient = batch.mask & (batch.advantages[:, None] != 0)
@@ -147,14 +148,15 @@ def head_case(dtype_name, workload, length, quick):
     def bare(recompute):
         return lambda rows, *_: products(recompute=recompute) if rows is hidden else None  # they need no warm-up
 
+    chunked = {"skip": too_slow, "needs_bytes": 14 * weight.numel()}
     contenders = [
         ours(with_backward(fused)),
         rival("eager", on_live_rows(plain), needs_bytes=12 * n_logits),
         Contender("compiled", load_compiled, needs_bytes=2 * dtype.itemsize * n_logits),
-        Contender("TRL", load_trl, skip=too_slow),
-        Contender("verl", load_verl, skip=too_slow),
+        Contender("TRL", load_trl, **chunked),
+        Contender("verl", load_verl, **chunked),
         Contender("verl, Triton", load_verl_triton, skip=NEEDS_GPU),
-        Contender("Liger", load_liger, skip=too_slow),
+        Contender("Liger", load_liger, **chunked),
         floor(THREE_PRODUCTS, bare(recompute=False)),
         floor(FOUR_PRODUCTS, bare(recompute=True)),
     ]

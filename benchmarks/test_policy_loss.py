@@ -53,7 +53,7 @@ def in_torch(loss, transform=lambda graph: graph):
 
     def graph(logprobs, old_logprobs, advantages, mask):
         terms, *logged = loss.formula(logprobs, old_logprobs, advantages, mask)
-        logged.append(-(logprobs - old_logprobs).clamp(-20, 20))
+        logged = [*logged, -(logprobs - old_logprobs).clamp(-20, 20)]
         live = mask.float()
         count = live.sum()
         if loss.reduction == "token-mean":

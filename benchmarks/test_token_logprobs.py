@@ -86,7 +86,7 @@ def logprobs_case(dtype_name, size, quick):
     copy, overwriting = on_a_copy(logits)
     gradient, wide = logits.nbytes, 4 * logits.numel()
     contenders = [
-        ours(with_backward(fused)),
+        ours(with_backward(fused), needs_bytes=gradient),
         overwriting(IN_PLACE, lambda: with_backward(partial(fused, inplace_backward=True)), "ours", static=True),
         rival("eager", with_backward(log_softmax), needs_bytes=5 * wide),
         rival("compiled, one exp", with_backward(compiled(one_exp)), static=True, needs_bytes=gradient),

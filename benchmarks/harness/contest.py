@@ -25,7 +25,7 @@ class Contender:
     load: Callable[[], Callable[..., Any]]  # imports what it needs, and gives a function of the case's inputs
     role: Role = "rival"
     skip: str = ""  # why it does not run here
-    needs_bytes: float = 0
+    needs_bytes: float = 0  # roughly, where that is much
     static: bool = False  # compiled for one shape, so it cannot warm up on a smaller one
     before: Callable[[], object] = lambda: None  # untimed, ahead of every call
     parts: Callable[[], dict[str, float]] = dict  # seconds that the last call spent in named parts
@@ -79,6 +79,10 @@ def run(case: Case, *, quick: bool = False) -> Result:
     return Result(case.label, machine.describe(), {entry.contender.name: entry.figures() for entry in entries}, quick)
 
 
+def _fits(n_bytes: float) -> bool:
+    return n_bytes <= _USABLE_SHARE_OF_MEMORY * machine.free_bytes()
+
+
 def _take_turns(entries: list["_Entry"], seconds: float) -> None:
     """Whoever has had the least time goes next, so that all are spread over the same spell of the machine."""
     for _ in range(_MOST_TURNS * len(entries)):
@@ -112,6 +116,7 @@ class _Entry:
     times: list[float] = field(default_factory=list)
     parts: list[dict[str, float]] = field(default_factory=list)
     peak_bytes: int | None = None
+    working_bytes: float = 0  # the best guess so far of what a call takes
     note: str = ""
     failed: bool = False
 
@@ -122,21 +127,25 @@ class _Entry:
     def warm_up(self) -> None:
         contender, inputs = self.contender, self.case.small_inputs
         self.note = contender.skip
-        if self.is_running and contender.needs_bytes > _USABLE_SHARE_OF_MEMORY * machine.free_bytes():
+        if self.is_running and contender.role == "rival" and not _fits(contender.needs_bytes):
             self.note = f"would need {contender.needs_bytes / 1e9:.0f} GB"
         if not self.is_running:
             return
         with self._noting_failure():
             self.step = contender.load()
+            if inputs is None or contender.static or machine.ON_GPU:
+                inputs = self.case.inputs
             contender.before()
-            self.step(*(self.case.inputs if inputs is None or contender.static or machine.ON_GPU else inputs))
+            _, peak = machine.seconds_and_peak_of(lambda: self.step(*inputs))
+            self.working_bytes = max(peak or 0, contender.needs_bytes + self.case.output_bytes)
 
     def first_call(self) -> Any:
         """Measures the memory, and gives the output's digest."""
         outputs = []
+        self._start_afresh()
         self.contender.before()
-        machine.release_free_memory()
         seconds, peak = machine.seconds_and_peak_of(lambda: outputs.append(self.step(*self.case.inputs)))
+        self.working_bytes = peak or 0
         if self.case.fresh_memory and not machine.ON_GPU:
             self._record(seconds)
         if self.contender.role == "floor":
@@ -154,7 +163,7 @@ class _Entry:
 
     def take_turn(self) -> None:
         if self.case.fresh_memory and not machine.ON_GPU:
-            machine.release_free_memory()
+            self._start_afresh()
             self._record(self._timed_call())
             return
         self._timed_call()  # brings back the caches and the pages that the last contender took
@@ -168,6 +177,10 @@ class _Entry:
             return Figures(self.contender.role, note=self.note, failed=self.failed)
         parts = {name: median(parts[name] for parts in self.parts) for name in self.parts[0]}
         return Figures(self.contender.role, median(self.times), len(self.times), self.peak_bytes, parts)
+
+    def _start_afresh(self) -> None:
+        machine.release_free_memory()
+        machine.wake_free_pages(self.working_bytes)
 
     def _timed_call(self) -> float:
         self.contender.before()

@@ -1,11 +1,13 @@
 """The device under test: its name, its clock and its memory."""
 
 import ctypes
+import mmap
 import os
 import platform
 import re
 import time
 from collections.abc import Callable
+from contextlib import suppress
 from importlib import metadata
 from pathlib import Path
 
@@ -71,6 +73,19 @@ def release_free_memory() -> None:
     """Or a call could hide in pages that an earlier one freed. A GPU's allocator keeps its cache, as in training."""
     if _GLIBC and not ON_GPU:
         _GLIBC.malloc_trim(0)
+
+
+def wake_free_pages(n_bytes: float) -> None:
+    """A virtual machine may hand idle free pages to its host, and then a first touch costs many times a page fault.
+
+    In a training loop a step gets the pages that the last one has just freed. This touches and frees as many.
+    """
+    if ON_GPU or not _GLIBC or n_bytes < LARGEST_REUSED_BLOCK:
+        return
+    with mmap.mmap(-1, int(n_bytes), flags=mmap.MAP_PRIVATE) as pages:
+        with suppress(OSError):  # a kernel without huge pages
+            pages.madvise(mmap.MADV_HUGEPAGE)
+        pages[:: mmap.PAGESIZE] = bytes(len(range(0, len(pages), mmap.PAGESIZE)))
 
 
 def seconds_and_peak_of(call: Callable[[], object]) -> tuple[float, int | None]:
