@@ -152,7 +152,7 @@ def head_case(dtype_name, workload, length, quick):
     contenders = [
         ours(with_backward(fused)),
         rival("eager", on_live_rows(plain), needs_bytes=12 * n_logits),
-        Contender("compiled", load_compiled, needs_bytes=2 * dtype.itemsize * n_logits),
+        Contender("compiled", load_compiled, needs_bytes=dtype.itemsize * n_logits),
         Contender("TRL", load_trl, **chunked),
         Contender("verl", load_verl, **chunked),
         Contender("verl, Triton", load_verl_triton, skip=NEEDS_GPU),
