@@ -17,7 +17,7 @@ def packages(tmp_path_factory):
     """What to give pip. The wheel is built from the sdist."""
     source, dist = copy_checkout(tmp_path_factory.mktemp("source")), tmp_path_factory.mktemp("dist")
     git = ("git", "-c", "user.name=test", "-c", "user.email=", "-c", "commit.gpgsign=false")
-    for command in (["init"], ["add", "--all"], ["commit", "--message=copy"]):
+    for command in (["init", "--quiet"], ["add", "--all"], ["commit", "--message=copy"]):
         run(*git, *command, cwd=source, capture=True)
     run(sys.executable, "-m", "build", "--outdir", dist, cwd=source, capture=True)
     (wheel,), (sdist,) = dist.glob("*.whl"), dist.glob("*.tar.gz")
