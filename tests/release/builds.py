@@ -58,18 +58,7 @@ def run_cpp_tests(copy, env=()):
     # Inductor and the float64 oracles of whole vocabularies take minutes, and reach no more of the module.
     files = [path for path in sorted(copy.glob("tests/test_*.py")) if not re.search("compil|accuracy", path.name)]
     files.append(copy / "tests/release/test_concurrency.py")
-    chosen = "(cpu- or test_bad_input or test_native_checks or test_concurrency) and not triton"
+    chosen = "(cpu-avx or cpu-baseline or test_bad_input or test_native_checks or test_concurrency) and not triton"
     # With the default capture a sanitizer's report would die with the process.
-    run(
-        sys.executable,
-        "-m",
-        "pytest",
-        "-q",
-        "--capture=sys",
-        "--numprocesses=2",
-        "-k",
-        chosen,
-        *files,
-        cwd=copy,
-        env=env,
-    )
+    options = ("-q", "--capture=sys", "--numprocesses=2", "-k", chosen)
+    run(sys.executable, "-m", "pytest", *options, *files, cwd=copy, env=env)
