@@ -44,12 +44,14 @@ def run_limited(name, quick):
 
 
 @pytest.fixture(scope="module")
-def limited_process():
+def limited_process(tmp_path_factory):
     if machine.ON_GPU or not torch.cpu.get_capabilities().get("avx2"):
         pytest.skip("for runs on a CPU with AVX2")
     machine.release_free_memory()
+    # torch 2.11 would take code that was generated for AVX-512 from its cache, and compile it for AVX2.
+    own_cache = str(tmp_path_factory.mktemp("inductor"))
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
-        with mock.patch.dict(os.environ, LIMITS):
+        with mock.patch.dict(os.environ, LIMITS, TORCHINDUCTOR_CACHE_DIR=own_cache):
             process.submit(machine.prepare, torch.get_num_threads()).result()
         yield process
 

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <array>
+#include <cstring>
 #include <optional>
 #include <vector>
 
@@ -67,14 +68,11 @@ class Batch {
   // Calls body(index, span, block) for every block, on torch's threads.
   template <class Body>
   void for_each_block(int threads, Body body) const {
-    constexpr int64_t kGrainTokens = 8 * kBlock;
-    const int64_t grain = std::max<int64_t>(1, kGrainTokens * n_blocks() / std::max<int64_t>(1, n_tokens_));
-    parallel_for(n_blocks(), grain, threads, [&](int64_t index) {
-      const Span& span = spans_[index];
-      const auto at = [&](Input input) { return column(input, span); };
-      body(index, span,
-           Block{at(kLogprobs), at(kOldLogprobs), at(kAdvantages), at(kMask), at(kWeights), at(kDivergence),
-                 at(kRefLogprobs), span.length});
+    constexpr int64_t kFewestTokensInRun = 8 * kBlock, kRunsPerThread = 16;
+    const int64_t run = std::max({kFewestTokensInRun * n_blocks() / std::max<int64_t>(1, n_tokens_),
+                                  n_blocks() / (kRunsPerThread * std::max(threads, 1)), int64_t{1}});
+    parallel_for((n_blocks() + run - 1) / run, 1, threads, [&](int64_t index) {
+      walk(index * run, std::min((index + 1) * run, n_blocks()), body);
     });
   }
 
@@ -91,6 +89,50 @@ class Batch {
   }
 
  private:
+  // A block with live tokens waits until the next such is known, so that its kernel can prefetch that one.
+  template <class Body>
+  void walk(int64_t first, int64_t last, Body& body) const {
+    Block waiting{};
+    int64_t waiting_index = -1;
+    const auto release = [&](const Block* next) {
+      waiting.next = next;
+      if (waiting_index >= 0) body(waiting_index, spans_[waiting_index], waiting);
+    };
+    for (int64_t index = first; index < last; ++index) {
+      const Block block = block_of(spans_[index]);
+      if (block.extent == 0) {
+        body(index, spans_[index], block);
+        continue;
+      }
+      release(&block);
+      waiting = block;
+      waiting_index = index;
+    }
+    release(nullptr);
+  }
+
+  Block block_of(const Span& span) const {
+    const auto at = [&](Input input) { return column(input, span); };
+    const Column mask = at(kMask);
+    return {at(kLogprobs), at(kOldLogprobs), at(kAdvantages), mask, at(kWeights), at(kDivergence), at(kRefLogprobs),
+            span.length, extent_of(mask, span.length), nullptr};
+  }
+
+  // Strips a mask's trailing zeros, 64 bytes at a time.
+  static int extent_of(const Column& mask, int length) {
+    if (!mask.data || mask.stride != 1) return length;
+    constexpr int kLine = 64, kBlocksAhead = 4;
+    static constexpr char kZeros[kLine] = {};
+    const char* bytes = static_cast<const char*>(mask.data);
+    const int size = size_of(mask.dtype);
+    int end = length * size;
+    // Reading backwards defeats the hardware's prefetch.
+    const uintptr_t ahead = reinterpret_cast<uintptr_t>(bytes) + kBlocksAhead * end;
+    for (int byte = 0; byte < end; byte += kLine) __builtin_prefetch(reinterpret_cast<const void*>(ahead + byte));
+    while (end >= kLine && std::memcmp(bytes + end - kLine, kZeros, kLine) == 0) end -= kLine;
+    return end / size;
+  }
+
   void cut(int64_t start, int64_t end, int64_t row_offset) {
     for (int64_t position = start; position < end; position += kBlock) {
       const int length = std::min<int64_t>(kBlock, end - position);

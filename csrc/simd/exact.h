@@ -102,13 +102,13 @@ RLK_INLINE Floats exact_exp(Floats x) {
   return load<Floats>(lanes);
 }
 
-// exp of `length` values, a multiple of kLanes. It calls meanwhile(first, count) as it goes.
+// exp of `length` values, a multiple of kLanes. It calls meanwhile(first, last) as it goes.
 template <class Meanwhile>
 void exponentiate(const float* x, float* out, int length, Meanwhile meanwhile) {
   constexpr int kTogether = kLanes == 8 ? 2 : 4;  // AVX2 has half as many registers as AVX-512
   int i = 0;
   for (; i + kTogether * kLanes <= length; i += kTogether * kLanes) {
-    meanwhile(i, kTogether * kLanes);
+    meanwhile(i, i + kTogether * kLanes);
     exact_exp<kTogether>(x + i, out + i);
   }
   for (; i < length; i += kLanes) exact_exp<1>(x + i, out + i);

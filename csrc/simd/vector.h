@@ -31,6 +31,7 @@
 namespace rlk::RLK_ISA {
 
 constexpr int kLanes = RLK_LANES;
+constexpr int kCacheLine = 64;
 constexpr float kInfinity = __builtin_inff();
 constexpr float kNaN = __builtin_nanf("");
 

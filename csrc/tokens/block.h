@@ -38,7 +38,7 @@ class StagedBlock {
   Buffer<float> log_ratios;  // clamped; 0 where a token is not usable
 
   explicit StagedBlock(const Block& block)
-      : end(stage_mask(block.mask, block.length, live_)),
+      : end(stage_mask(block.mask, block.extent, live_)),
         length(end < block.length ? end : block.length),
         logprobs(stage(block.logprobs, length, buffers_[0])),
         old_logprobs(stage(block.old_logprobs, length, buffers_[1])),
@@ -99,14 +99,22 @@ class StagedBlock {
 // An exponential holds nothing until a driver or an objective has asked for it.
 class TokenBlock : public StagedBlock {
   Buffer<float> ratios_, p_, q_;
-  const Lookahead lookahead_;
+  const Lookahead next_logprobs_, next_old_logprobs_, next_advantages_;
 
  public:
-  explicit TokenBlock(const Block& block) : StagedBlock(block), lookahead_(block, end) {}
+  explicit TokenBlock(const Block& block)
+      : StagedBlock(block),
+        next_logprobs_(block.next, &Block::logprobs),
+        next_old_logprobs_(block.next, &Block::old_logprobs),
+        next_advantages_(block.next, &Block::advantages) {
+    // The loops will stop at `end`.
+    next_logprobs_.fetch(end, kBlock);
+    next_old_logprobs_.fetch(end, kBlock);
+    next_advantages_.fetch(end, kBlock);
+  }
 
-  // That leaves the memory bus idle, so it also carries the fetches for the next block.
   void take_ratios() {
-    exponentiate(log_ratios.data, ratios_.data, end, [&](int first, int count) { lookahead_.fetch(first, count); });
+    exponentiate(log_ratios.data, ratios_.data, end, [&](int first, int last) { next_logprobs_.fetch(first, last); });
   }
 
   void take_probabilities() { take_probabilities(0, end); }
@@ -118,6 +126,7 @@ class TokenBlock : public StagedBlock {
     const Decay decay(1.0);
     int i = 0;
     for (; i + kGroup <= end; i += kGroup) {
+      next_logprobs_.fetch(i, i + kGroup);
       const Group logprob = load_group(logprobs + i), old_logprob = load_group(old_logprobs + i);
       const Group p = decay(decay.below(logprob, 0.0f)), q = decay(decay.below(old_logprob, 0.0f));
       Floats nearest = splat(kInfinity), largest{};
@@ -136,6 +145,8 @@ class TokenBlock : public StagedBlock {
 
   // The compiler drops whatever an objective does not read.
   RLK_INLINE Token token(int i) const {
+    next_old_logprobs_.fetch(i, i + kLanes);
+    next_advantages_.fetch(i, i + kLanes);
     Token token{};
     token.logprob = load<Floats>(logprobs + i);
     token.old_logprob = load<Floats>(old_logprobs + i);

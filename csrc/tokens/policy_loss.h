@@ -18,7 +18,7 @@ inline void summarize_block(const Block& block, bool with_log_ratio, double* fie
   } else {
     Buffer<int32_t> live;
     Counter n_live;
-    const int end = stage_mask(block.mask, block.length, live);
+    const int end = stage_mask(block.mask, block.extent, live);
     for (int i = 0; i < end; i += kLanes) n_live.add(load<Mask>(live.data + i));
     fields[summary::kTokens] = n_live.total();
     fields[summary::kLogRatioSum] = 0.0;
@@ -141,7 +141,8 @@ void loss_block(const Block& block, const LossSettings& settings, Sequence seque
 
 inline void scale_gradient_block(const float* gradient, Column scale, int length, void* out, DType out_dtype) {
   // Padding and sequences without an advantage are half of many batches.
-  if (out == gradient && is_all_zero(gradient, length * sizeof(float))) return;
+  static constexpr float kZeros[kBlock] = {};
+  if (out == gradient && std::memcmp(gradient, kZeros, length * sizeof(float)) == 0) return;
   Buffer<float> gradient_buffer, scale_buffer, tail;
   const float* unscaled = stage({gradient, 1, DType::Float32}, length, gradient_buffer);
   const float* scales = stage(scale, length, scale_buffer);

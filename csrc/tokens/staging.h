@@ -57,16 +57,10 @@ inline const float* stage(Column column, int length, Buffer<float>& buffer) {
   return out;
 }
 
-RLK_INLINE bool is_all_zero(const void* data, int64_t size) {
-  static constexpr char kZeros[kBlock * sizeof(int64_t)] = {};
-  return std::memcmp(data, kZeros, size) == 0;
-}
-
 // Writes a lane mask, and returns the end of the last register that has a live token.
 inline int stage_mask(Column column, int length, Buffer<int32_t>& buffer) {
   static constexpr uint8_t kLive = 1;
   if (!column.data) column = {&kLive, 0, DType::Bool};
-  if (column.stride == 1 && is_all_zero(column.data, length * size_of(column.dtype))) return 0;
   int32_t* out = buffer.data;
   const auto nonzero = [](auto value) { return -static_cast<int32_t>(value != 0); };
   switch (column.dtype) {
@@ -88,31 +82,26 @@ inline int stage_mask(Column column, int length, Buffer<int32_t>& buffer) {
   return end;
 }
 
-// Prefetches the inputs of the block that follows, if this one is live to its end. A prefetch never faults.
+// Prefetches one input of the next block. A block's loops share these out among them, so that the memory bus works
+// for as long as the core does.
 class Lookahead {
  public:
-  Lookahead(const Block& block, int end) {
-    const Column columns[] = {block.logprobs, block.old_logprobs, block.advantages, block.mask};
-    for (int stream = 0; stream < 4 && end == kBlock; ++stream) {
-      const Column& column = columns[stream];
-      steps_[stream] = column.stride == 1 ? size_of(column.dtype) : 0;
-      starts_[stream] = reinterpret_cast<uintptr_t>(column.data) + kBlock * steps_[stream];
-    }
-    enabled_ = end == kBlock;
+  Lookahead(const Block* next, Column Block::*input) {
+    if (!next || (next->*input).stride != 1) return;
+    start_ = reinterpret_cast<uintptr_t>((next->*input).data);
+    size_ = size_of((next->*input).dtype);
+    extent_ = next->extent;
   }
 
-  RLK_INLINE void fetch(int first, int count) const {
-    if (!enabled_) return;
-    for (int i = first; i < first + count; i += 16) {
-      for (int stream = 0; stream < 4; ++stream) {
-        __builtin_prefetch(reinterpret_cast<const void*>(starts_[stream] + i * steps_[stream]), 0, /*L2*/ 2);
-      }
-    }
+  // The tokens from `first` to `last`, as far as they are live.
+  RLK_INLINE void fetch(int first, int last) const {
+    constexpr int kFloatsInLine = kCacheLine / sizeof(float);
+    for (int i = first; i < last && i < extent_; i += kFloatsInLine) prefetch(start_ + i * size_);
   }
 
  private:
-  bool enabled_ = false;
-  uintptr_t starts_[4]{}, steps_[4]{};
+  uintptr_t start_ = 0;
+  int size_ = 0, extent_ = 0;
 };
 
 // Copies a block's results out, with `filler` for the tokens past the last live one.

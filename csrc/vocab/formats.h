@@ -58,7 +58,7 @@ using AnyOrder = std::conditional_t<std::is_same_v<Format, BFloat16>, Interleave
 // Asks for the group that a loop will reach after about a trip to memory.
 template <class Format>
 RLK_INLINE void prefetch_ahead(const char* group) {
-  constexpr int kCacheLine = 64, kDistance = 8192;
+  constexpr int kDistance = 8192;
   for (int byte = 0; byte < kGroup * Format::kSize; byte += kCacheLine) {
     prefetch(reinterpret_cast<uintptr_t>(group) + kDistance + byte);
   }
