@@ -140,6 +140,8 @@ void loss_block(const Block& block, const LossSettings& settings, Sequence seque
 }
 
 inline void scale_gradient_block(const float* gradient, Column scale, int length, void* out, DType out_dtype) {
+  const uintptr_t two_blocks_ahead = reinterpret_cast<uintptr_t>(gradient) + 2 * kBlock * sizeof(float);
+  for (size_t byte = 0; byte < length * sizeof(float); byte += kCacheLine) prefetch(two_blocks_ahead + byte);
   // Padding and sequences without an advantage are half of many batches.
   static constexpr float kZeros[kBlock] = {};
   if (out == gradient && std::memcmp(gradient, kZeros, length * sizeof(float)) == 0) return;
