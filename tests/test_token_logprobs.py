@@ -313,3 +313,13 @@ def test_an_id_out_of_range_is_an_error_on_a_cpu_and_nan_on_a_gpu(target, bad, m
 def test_bad_arguments_are_named(change, message):
     with pytest.raises((TypeError, ValueError), match=message):
         rk.token_logprobs(**{"logits": torch.zeros(2, 5), "token_ids": torch.tensor([0, 1]), **change})
+
+
+def test_neighbouring_logits_under_a_softcap_at_a_tiny_temperature(target):
+    """A fast tanh may order two neighbours the wrong way round; the peak must still be the largest of its results."""
+    first = torch.tensor([float.fromhex("0x1.38ae02p+5"), float.fromhex("0x1.2e6b56p+5")])  # on AVX-512 and AVX2
+    logits = torch.zeros(len(first), 128)
+    logits[:, 0], logits[:, 64] = first, first.nextafter(torch.tensor(math.inf))
+    ids = torch.zeros(len(first), dtype=torch.long)
+    own, extra, _ = run_token(target, logits, ids, softcap=30.0, temperature=1e-8, extra_ids=ids[:, None] + 64)
+    torch.testing.assert_close(own.exp() + extra[:, 0].exp(), torch.ones_like(own))

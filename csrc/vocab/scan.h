@@ -12,22 +12,22 @@ constexpr int kScanBlock = 64 * kSumRegisters * kLanes;
 template <bool kMoment>
 class Scan {
  public:
-  RLK_INLINE explicit Scan(Transform transform) : gain_(transform.gain), squash_(transform.squash), decay_(gain_) {}
+  RLK_INLINE explicit Scan(double gain) : gain_(gain), decay_(gain) {}
 
-  // `length` is a multiple of kGroup.
-  template <class Format, bool kSoftcap>
-  RLK_INLINE void add_block(const char* block, int length) {
-    // A softcap keeps the order, so the largest logits are all that need it here.
+  // Takes `length` values of y, a multiple of kGroup.
+  template <class Format>
+  RLK_INLINE void add_block(const void* values, int length) {
+    const char* block = static_cast<const char*>(values);
     Group largest = each([](Floats x) { return x; }, -kInfinity);
     for (int i = 0; i < length; i += kGroup) largest = each(at_least, largest, Format::read(block + i * Format::kSize));
-    raise_peak(squashed<kSoftcap>(largest, squash_));
+    raise_peak(largest);
 
     const float origin = peak_ == -kInfinity ? 0.0f : peak_;
     Floats mass[kSumRegisters] = {}, moment[kSumRegisters] = {};
     for (int i = 0; i < length; i += kGroup) {
       const char* group = block + i * Format::kSize;
       prefetch_ahead<Format>(group);
-      const Group d = decay_.below(squashed<kSoftcap>(Format::read(group), squash_), origin), weights = decay_(d);
+      const Group d = decay_.below(Format::read(group), origin), weights = decay_(d);
 #pragma GCC unroll 4
       for (int r = 0; r < kGroupRegisters; ++r) {
         const int sum = r % kSumRegisters;
@@ -60,26 +60,35 @@ class Scan {
   }
 
   const double gain_;
-  const float squash_;
   const Decay decay_;
-  float peak_ = -kInfinity;     // the largest y that is not NaN
+  float peak_ = -kInfinity;       // the largest y that is not NaN
   Doubles masses_{}, moments_{};  // the moments lack their factor of gain until the end
 };
 
 template <class Format, bool kSoftcap, bool kMoment>
 Partial scan_as(LogitRow row, Transform transform) {
-  Scan<kMoment> scan(transform);
+  Scan<kMoment> scan(transform.gain);
   const int64_t whole = row.length / kGroup * kGroup;
   for (int64_t start = 0; start < whole; start += kScanBlock) {
     const int length = whole - start < kScanBlock ? whole - start : kScanBlock;
-    scan.template add_block<AnyOrder<Format>, kSoftcap>(row.data + start * Format::kSize, length);
+    const char* block = row.data + start * Format::kSize;
+    if constexpr (kSoftcap) {
+      alignas(kCacheLine) float y[kScanBlock];
+      for (int i = 0; i < length; i += kGroup) {
+        prefetch_ahead<Format>(block + i * Format::kSize);
+        Float32::write(y + i, squashed<true>(AnyOrder<Format>::read(block + i * Format::kSize), transform.squash));
+      }
+      scan.template add_block<Float32>(y, length);
+    } else {
+      scan.template add_block<AnyOrder<Format>>(block, length);
+    }
   }
   if (const int rest = row.length - whole) {
     // The padding follows the softcap, which would make it finite.
     float y[kGroup];
     Float32::write(y, squashed<kSoftcap>(read_some<Format>(row.data + whole * Format::kSize, rest), transform.squash));
     for (int i = rest; i < kGroup; ++i) y[i] = -kInfinity;
-    scan.template add_block<Float32, false>(reinterpret_cast<const char*>(y), kGroup);
+    scan.template add_block<Float32>(y, kGroup);
   }
   return scan.partial();
 }
