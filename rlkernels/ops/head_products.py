@@ -71,6 +71,10 @@ class Products:
         """Where the gradient of `logits` goes: their own memory, or that of the product that they were rounded from."""
         return self.buffer("logits", logits.shape, self.dtype)
 
+    def rounds_to(self, dtype: torch.dtype) -> bool:
+        """Whether `accumulate` rounds each product to `dtype` before it adds that to a wider total."""
+        return dtype is self.dtype and not self._float32_output
+
     def accumulate(self, total: Tensor, left: Tensor, right: Tensor, first: bool) -> None:
         """total += left @ right, in the dtype of `total`. The `first` product ignores what `total` held."""
         beta = 0 if first else 1

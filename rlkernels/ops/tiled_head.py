@@ -140,7 +140,7 @@ class TiledHead:
     def _sum_for(self, name: str, target: Tensor, n_terms: int) -> Tensor:
         """Where to add up `target`: in itself, if that rounds no more often than a float32 sum would."""
         products = self._products
-        in_place = target.dtype is products.sum_dtype or (n_terms == 1 and target.dtype is products.dtype)
+        in_place = target.dtype is products.sum_dtype or (n_terms == 1 and products.rounds_to(target.dtype))
         return target if in_place else products.buffer(name, target.shape, products.sum_dtype)
 
     def _chunks(self, wanted: Tensor) -> list[_Chunk]:
