@@ -89,7 +89,7 @@ class Batch {
   }
 
  private:
-  // A block with live tokens waits until the next such is known, so that its kernel can prefetch that one.
+  // A block that may have live tokens waits until the next such is known, so that its kernel can prefetch that one.
   template <class Body>
   void walk(int64_t first, int64_t last, Body& body) const {
     Block waiting{};

@@ -58,11 +58,11 @@ class StagedBlock {
     }
     n_usable = n_live = counter.total();
     if (any(suspect != 0)) {
-      require([&](int i) { return comparable(old_logprobs, i) & is_finite(load<Floats>(advantages + i)); });
+      keep_usable_if([&](int i) { return comparable(old_logprobs, i) & is_finite(load<Floats>(advantages + i)); });
     }
     if (weights) require_finite(weights);
-    if (divergence) require([&](int i) { return abs(load<Floats>(divergence + i)) <= kInfinity; });
-    if (ref_logprobs) require([&](int i) { return comparable(ref_logprobs, i); });
+    if (divergence) keep_usable_if([&](int i) { return abs(load<Floats>(divergence + i)) <= kInfinity; });
+    if (ref_logprobs) keep_usable_if([&](int i) { return comparable(ref_logprobs, i); });
   }
 
   RLK_INLINE Mask live(int i) const { return load<Mask>(live_.data + i); }
@@ -72,7 +72,7 @@ class StagedBlock {
 
   // Tokens whose value is not finite cease to be usable.
   void require_finite(const float* values) {
-    require([&](int i) { return is_finite(load<Floats>(values + i)); });
+    keep_usable_if([&](int i) { return is_finite(load<Floats>(values + i)); });
   }
 
  private:
@@ -83,7 +83,7 @@ class StagedBlock {
   }
 
   template <class Test>
-  RLK_INLINE void require(Test test) {
+  RLK_INLINE void keep_usable_if(Test test) {
     Counter counter;
     for (int i = 0; i < end; i += kLanes) {
       const Mask passed = usable(i) & test(i);

@@ -4,6 +4,7 @@
 
 namespace rlk::RLK_ISA {
 
+// A trust region decides without the ratio, so this takes none.
 template <class Region>
 void mask_block(const Block& block, Parameters parameters, bool* keep_out) {
   TokenBlock tokens(block);

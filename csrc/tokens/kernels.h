@@ -24,7 +24,7 @@ struct Block {
   Column logprobs, old_logprobs, advantages, mask, weights, divergence, ref_logprobs;
   int length;
   int extent;         // no token from here on is live
-  const Block* next;  // the next one with live tokens that this thread will take, or null
+  const Block* next;  // this thread's next block that has an extent, or null
 };
 
 struct Parameters {

@@ -93,7 +93,7 @@ class Lookahead {
     extent_ = next->extent;
   }
 
-  // The tokens from `first` to `last`, as far as they are live.
+  // The tokens from `first` to `last`, as far as they may be live.
   RLK_INLINE void fetch(int first, int last) const {
     constexpr int kFloatsInLine = kCacheLine / sizeof(float);
     for (int i = first; i < last && i < extent_; i += kFloatsInLine) prefetch(start_ + i * size_);

@@ -5,31 +5,37 @@
 
 namespace rlk::RLK_ISA {
 
+// Folds kCount registers that lie `stride` apart: the first half with the second, again and again.
+template <int kCount, class Read>
+RLK_INLINE Doubles fold_registers(Read read, int first, int stride) {
+  if constexpr (kCount == 1) {
+    return read(first);
+  } else {
+    // The last fold joins what the even registers and the odd ones have become.
+    return fold_registers<kCount / 2>(read, first, 2 * stride) +
+           fold_registers<kCount / 2>(read, first + stride, 2 * stride);
+  }
+}
+
 // Folds the values in halves in float64. Zeros fold away exactly, so it starts at the least width that holds `end`.
 inline double fold(Buffer<float>& values, int end) {
   if (end == 0) return 0.0;
-  int width = 4 * kDoubleLanes;
+  constexpr int kAtOnce = 16;
+  int width = kAtOnce * kDoubleLanes;
   while (width < end) width *= 2;
   float* x = values.data;
-  std::memset(x + end, 0, (width - end) * sizeof(float));
+  if (end < width) std::memset(x + end, 0, (width - end) * sizeof(float));
 
-  // The first two folds happen in registers.
-  alignas(64) double partial[kBlock / 4];
-  const int quarter = width / 4;
-  for (int i = 0; i < quarter; i += kDoubleLanes) {
-    const auto at = [&](int part) { return load_widened(x + i + part * quarter); };
-    store(partial + i, (at(0) + at(2)) + (at(1) + at(3)));
+  Doubles partial[kBlock / kAtOnce / kDoubleLanes];
+  const int stride = width / kAtOnce;
+  int count = stride / kDoubleLanes;
+  for (int i = 0; i < count; ++i) {
+    partial[i] = fold_registers<kAtOnce>([x](int at) { return load_widened(x + at); }, i * kDoubleLanes, stride);
   }
-  int half = quarter / 2;
-  for (; half >= kDoubleLanes; half /= 2) {
-    for (int i = 0; i < half; i += kDoubleLanes) {
-      store(partial + i, load<Doubles>(partial + i) + load<Doubles>(partial + i + half));
-    }
+  for (count /= 2; count > 0; count /= 2) {
+    for (int i = 0; i < count; ++i) partial[i] += partial[i + count];
   }
-  for (; half > 0; half /= 2) {
-    for (int i = 0; i < half; ++i) partial[i] += partial[i + half];
-  }
-  return partial[0];
+  return sum_lanes(partial[0]);
 }
 
 class Counter {

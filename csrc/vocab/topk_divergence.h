@@ -55,7 +55,7 @@ struct Columns {
         store(logprobs + i, rows.dtype == DType::BFloat16 ? load_bfloat16(bits + i) : load_float16(bits + i));
       }
     }
-    // Compact rows lie where this expects the next ones.
+    // Meanwhile, prefetch the rows of four steps from now, as if they had no gaps.
     const int size = size_of(rows.dtype);
     const uintptr_t next = reinterpret_cast<uintptr_t>(rows.data) + (start + 4 * kLanes * rows.row_stride) * size;
     exponentiate(logprobs, probabilities, n_columns * kLanes, [&](int first, int last) {
