@@ -261,7 +261,8 @@ def test_a_recomputed_logit_that_rounds_differently_does_not_reach_the_sampled_t
 
 def test_sync_free_reads_no_value_on_the_host(small_tiles, monkeypatch):
     """Meta tensors have no values, so any sync with them is an error."""
-    monkeypatch.setattr(rk.backends, "select", lambda *_: pytest.importorskip("rlkernels.backends.triton"))
+    kernels = pytest.importorskip("rlkernels.backends.triton")
+    monkeypatch.setattr(rk.backends, "select", lambda *_: kernels)
     for module in ("vocab_forward", "vocab_backward"):
         monkeypatch.setattr(f"rlkernels.backends.triton.{module}.launch", lambda *_, **__: None)
     head, ids = make_head((2, 3), 8, 100, torch.bfloat16)
