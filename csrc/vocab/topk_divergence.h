@@ -58,8 +58,8 @@ struct Columns {
     // Meanwhile, prefetch the rows of four steps from now, as if they had no gaps.
     const int size = size_of(rows.dtype);
     const uintptr_t next = reinterpret_cast<uintptr_t>(rows.data) + (start + 4 * kLanes * rows.row_stride) * size;
-    exponentiate(logprobs, probabilities, n_columns * kLanes, [&](int first, int last) {
-      for (int i = first; i < last; i += kCacheLine / size) prefetch(next + i * size);
+    exponentiate(logprobs, probabilities, n_columns * kLanes, [=](int first, int last) {
+      for (int byte = first * size; byte < last * size; byte += kCacheLine) prefetch(next + byte);
     });
   }
 

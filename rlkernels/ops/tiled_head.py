@@ -20,7 +20,7 @@ class Limits(NamedTuple):
     hidden_sums: int  # the float32 gradient of the hidden states
 
 
-CPU_LIMITS = Limits(rows=2048, columns=2048, operand=2**22, hidden_sums=24 * 2**20)
+CPU_LIMITS = Limits(rows=4096, columns=2048, operand=2**22, hidden_sums=24 * 2**20)
 # Larger tiles, so that a product outlasts the launch of the next.
 GPU_LIMITS = Limits(rows=2048, columns=8192, operand=2**24, hidden_sums=24 * 2**20)
 
