@@ -244,7 +244,7 @@ def check_compiled_code_breaks_its_graph_or_says_why_not(rank, size):
     hidden, weight, _ = make_head(6)
     distributed = distribute_tensor(weight, init_device_mesh("cpu", (size,)), [Shard(0)])
     hidden.requires_grad_()
-    cases = (loss_of, weight.chunk(size)[rank], world()), (loss_of, distributed, None), (from_logits,)
+    cases = (loss_of, weight.tensor_split(size)[rank], world()), (loss_of, distributed, None), (from_logits,)
     for function, *arguments in cases:
         torch.compiler.reset()
         with pytest.raises(torch._dynamo.exc.Unsupported, match="runs group= and DTensor arguments eagerly"):
