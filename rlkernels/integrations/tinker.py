@@ -28,15 +28,28 @@ def make_loss(
 ) -> _CustomLoss:
     """A function for `forward_backward_custom`: the loss summed over tokens, and the finite values of `diagnostics`.
 
-    Each datum's `loss_fn_inputs` holds `logprobs` (the sampler's), `advantages`, optionally `mask`, and whatever a
-    custom objective reads from `token.inputs`.
-
     Args:
-        mode: `"grpo"` (PPO at 0.8 and 1.2), `"dppo"`, or any objective.
+        mode: `"grpo"` (PPO at 0.8 and 1.2), `"dppo"` (with a ratio cap of 10), or any objective.
         delta: DPPO's δ, in the loss for `"dppo"` and in the metrics for every mode. A `DPPO` brings its own.
-        correction: options of `rollout_correction`, such as `{"high": 2.0}`. Its weights then cover the way from the
-            sampler to the trainer, and the objective's ratio starts from the trainer: from each datum's
-            `old_logprobs` or, if the data have none, from the current log-probs.
+        correction: options of `rollout_correction`, such as `{"level": "token", "high": 2.0}`. Its weights then cover
+            the gap between the sampler and the trainer, and the objective takes its ratio against the trainer, so that
+            the gap is counted once. Its statistics join the metrics under `correction/`.
+
+    Each datum is one sequence. Any object will do if the values of its `loss_fn_inputs` have `to_torch()`. The keys:
+        logprobs: the sampler's log-probs.
+        advantages: one value for each token, or a single value.
+        mask: optional. It is non-zero at the tokens to train on; without it, every token is live.
+        old_logprobs: optional, and read only with a correction. These are the trainer's log-probs before the first
+            update on these rollouts, from `training_client.forward`. Without them the current log-probs take their
+            place, so the ratio is 1 and no trust region can act.
+        any other name: what a custom objective reads from `token.inputs`, as one value for each token or a single one.
+
+    Tinker's built-in losses correspond to these objectives, where `low` and `high` are its `clip_low_threshold` and
+    `clip_high_threshold`. They run on Tinker's servers, so the correspondence is not tested.
+        importance_sampling: `ImportanceSampling()`
+        ppo: `PPO(1 - low, high - 1)`
+        cispo: `CISPO(ratio_cap=high, ratio_floor=low)`
+        dro: `DRO(beta)`
     """
     objective = _objective(mode, delta)
     dppo = objective if isinstance(objective, DPPO) else DPPO(delta=delta)
@@ -73,7 +86,11 @@ def token_terms(
     mode: str | Objective,
     delta: float = _DELTA,
 ) -> Tensor:
-    """Each token's loss, 0 under the mask. `mode` and `delta` are those of `make_loss`."""
+    """Each token's loss, which is 0 under the mask.
+
+    The tensors are those of `policy_loss`, and `mode` and `delta` are those of `make_loss`. Advantages and masks may be
+    integers, and float64 log-probs give float64 results.
+    """
     objective = _objective(mode, delta)
     if delta != _DELTA and not isinstance(objective, DPPO):
         warnings.warn(f"delta is DPPO's threshold and has no effect on the terms of {mode!r}", stacklevel=2)
@@ -83,7 +100,11 @@ def token_terms(
 def diagnostics(
     logprobs: Tensor, old_logprobs: Tensor, advantages: Tensor, mask: Tensor | None, delta: float = _DELTA
 ) -> Metrics:
-    """The values of `drift_stats`, with `grpo_clip_fraction` and `dppo_removed_gradient_tokens`."""
+    """The values of `drift_stats` for the tensors of `policy_loss`, with None for a mean over no tokens, and two more.
+
+    `grpo_clip_fraction` is the fraction of live tokens that PPO clips at 0.8 and 1.2. `dppo_removed_gradient_tokens` is
+    the number of live tokens with a non-zero advantage that DPPO blocks at `delta`.
+    """
     return _diagnostics((logprobs, old_logprobs, advantages, mask), DPPO(delta=delta))
 
 

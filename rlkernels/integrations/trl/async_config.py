@@ -20,7 +20,12 @@ _REPLACED_UNDER_DPPO = {
 class AsyncGRPOConfig(DPPOSettings, trl.AsyncGRPOConfig):
     """`trl.AsyncGRPOConfig`, with DPPO and `record_dir`.
 
-    Without a `loss_type`, the `dppo_*` settings say which DPPO the drift statistics report on.
+    Args:
+        loss_type: `"dppo_tv"` or `"dppo_kl"` trains with DPPO and turns `score_centering` off. None keeps TRL's loss.
+        dppo_delta, dppo_delta_high, dppo_ratio_cap: as in `GRPOConfig`. Without a `loss_type`, they say which DPPO the
+            drift statistics report on. With one, `epsilon` only says which PPO they report on.
+        dppo_top_k: as in `GRPOConfig`. It needs a `loss_type`, and a server that allows that many log-probs a token.
+        record_dir: a folder in which to record the run, for `rlkernels drift` and `rlkernels trajectories`.
     """
 
     _trainer_name = "AsyncGRPOTrainer"

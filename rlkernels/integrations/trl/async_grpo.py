@@ -35,7 +35,23 @@ def _BandedPPO(token: Token, floor: float, cap: float, low: float, high: float) 
 class AsyncGRPOTrainer(Subclassable, trl.AsyncGRPOTrainer):
     """`trl.AsyncGRPOTrainer` on `linear_policy_loss`, with DPPO, `drift/` in the logs and `record_dir`.
 
-    It takes TRL's arguments, and leaves the rollout worker, the tree packing and the weight sync as they are.
+    It takes TRL's arguments, and leaves the rollout worker, the tree packing, the attention and the weight sync as they
+    are. The head takes its gradient while it has the logits, so `perf/fwd_s` includes the head's backward pass.
+
+    DPPO and `drift/` are anchored on the sampler's log-probs. Under DPPO, `clip_ratio/` and `sampling/masked_mean`
+    count the tokens that it blocked. With `top_k`, `top_p` or `min_p`, TRL asks the server for each token's candidates
+    and the policy's log-probs are taken over the same ones, so truncation causes no drift. There is a warning if a
+    `loop_cls` of your own returns no candidates, or if the sampler is far from the model before the first update.
+
+    Each optimiser step is recorded as one update of epoch 1, because rollouts are used once. The main process records a
+    sample when it leaves the worker's queue, which may be one update before the one that trains on it. So:
+
+    - A group whose rewards are all equal never reaches the queue, and is not recorded. Recorded rewards follow TRL's
+      `reward_trained`, not its `reward`.
+    - A conversation that TRL splits into several samples is recorded once for each.
+    - A sample that TRL then drops, as too stale or too long, is still recorded.
+
+    A subclass that replaces the loss keeps `drift/` and the recording, at the cost of one more forward pass.
     """
 
     @functools.wraps(trl.AsyncGRPOTrainer.__init__, assigned=())  # type: ignore[misc]

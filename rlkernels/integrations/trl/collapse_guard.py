@@ -14,10 +14,18 @@ from rlkernels._checks import check_choice, check_number, checked_count
 class RewardCollapseGuard(TrainerCallback):
     """Stops a run whose rollouts all earn the same within their groups, and so give no gradient.
 
-    Add it with `trainer.add_callback(RewardCollapseGuard(trainer))`, to a `GRPOTrainer` or an `RLOOTrainer`, ours or
-    TRL's. A batch is one generation, however many steps it feeds. After the first `warmup` batches of each `train()`,
-    `patience` batches in a row with a variance under `threshold` are a collapse: it warns and, if `action` is "stop",
-    ends the training.
+    Add it with `trainer.add_callback(RewardCollapseGuard(trainer))`. It judges each batch, which is one generation on
+    all ranks, however many steps that feeds. Evaluation does not count, and neither does a rollout that no function
+    scored. RLOO's rewards are judged after `reward_clip_range` and before the KL penalty.
+
+    Args:
+        trainer: a `GRPOTrainer` or an `RLOOTrainer`, ours or TRL's.
+        threshold: a batch is flat if the sample variance of the weighted reward, averaged over its groups, is below
+            this. A solved task is flat too, so look at the reward to tell success from failure.
+        warmup: this many batches are not judged at the start of each `train()`, also when it resumes.
+        patience: this many flat batches in a row are a collapse.
+        action: `"stop"` warns, saves a checkpoint unless `save_strategy="no"`, and ends the training. `"warn"` only
+            warns, once for each collapse.
 
     `variance` is the last batch's, and `collapsed_at` the global step of the latest collapse; both are None until then.
     """

@@ -54,9 +54,25 @@ class DPPOSettings(OwnSettings):
 
 @dataclass
 class GRPOConfig(DPPOSettings, trl.GRPOConfig):
-    """`trl.GRPOConfig`, whose `loss_type` may also be `"dppo_tv"` or `"dppo_kl"`.
+    """`trl.GRPOConfig`, with DPPO, recording and a switch for the savings.
 
-    Under any other `loss_type`, the `dppo_*` settings say which DPPO the drift statistics report on.
+    TRL's own trainer refuses this config if it would ignore one of these settings. Our trainer takes either config.
+
+    Args:
+        loss_type: one of TRL's, or `"dppo_tv"` or `"dppo_kl"` for DPPO. Under one of TRL's, the `dppo_*` settings say
+            which DPPO the drift statistics report on.
+        dppo_delta: δ, the bound on a token's divergence. The default is 0.15, or 0.05 for `"dppo_kl"`. TRL's `delta`
+            is something else: a cap on PPO's ratio.
+        dppo_delta_high: δ for tokens with a positive advantage. The default is `dppo_delta`.
+        dppo_ratio_cap: truncates DPPO's importance weight. None lifts the cap.
+        dppo_top_k: takes the divergence over this many of the sampler's most likely tokens, in the loss, the drift
+            statistics and the recording. The trainer asks vLLM for those tokens, and a `rollout_func` must return
+            them. TRL's own generation keeps no log-probs, so it cannot be used.
+        record_dir: a folder in which to record the run, for `rlkernels drift` and `rlkernels trajectories`.
+        savings: False runs TRL's own micro-batches, padded, with a backward pass for every rollout.
+
+    A setting under which the loss has no meaning, such as a negative `beta` or a temperature of 0, is an error. The
+    trainer warns if `delta`, `sapo_*` or `vespo_*` is set under a `loss_type` that does not read it.
     """
 
     _trainer_name = "GRPOTrainer"

@@ -14,6 +14,10 @@ from rlkernels.ops.tokens.drift_accumulator import DriftAccumulator
 class DriftLog(Trainer):
     """Goes before TRL's trainer among a class's bases, and writes to that trainer's `_metrics`.
 
+    A log line covers all tokens since the last one, on all ranks, so its maxima and quantiles are exact. That keeps 4
+    bytes a token on the device until the next line, so with `logging_strategy="no"` training keeps no quantiles. A
+    statistic of an empty set is left out.
+
     The ranks pool their tokens at points of the loop that all of them pass. `log` is not one: a callback may call it
     on one rank alone.
     """

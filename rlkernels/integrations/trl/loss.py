@@ -1,5 +1,26 @@
 """Turns TRL's `loss_type` and options into calls of `policy_loss`.
 
+    loss_type   objective                               reduction             divided by
+    grpo        PPO                                     seq-mean-token-mean   B × G
+    bnpo        PPO                                     token-mean            the micro-batch's live tokens × G
+    dr_grpo     PPO                                     token-mean            B × max_completion_length × G
+    dapo        PPO                                     token-mean            N
+    luspo       PPO                                     seq-mean-token-sum    B × G
+    cispo       CISPO(ratio_cap=epsilon_high)           token-mean            N
+    sapo        SAPO                                    seq-mean-token-mean   B × G
+    vespo       Reinforce, with TRL's gamma weights     token-mean            N
+    dppo_*      DPPO                                    token-mean            N
+
+PPO is `PPO(epsilon, epsilon_high, ratio_cap=delta)`. B is the number of sequences in a micro-batch, and G the number of
+micro-batches in an optimiser step. N is the generation's live tokens on all ranks, times G / (steps_per_generation ×
+ranks). In evaluation, G and `steps_per_generation` count as 1.
+
+- `importance_sampling_level="sequence"` applies the objective to each sequence's mean log-ratio. For PPO that is GSPO,
+  as long as weights and advantages are constant within a sequence.
+- `beta` becomes `KLPenalty(beta, "k3_ratio")`, or `"k3"` without `use_bias_correction_kl`.
+- `top_entropy_quantile`, `off_policy_mask_threshold` and `vllm_importance_sampling_*` are factors of `weights`.
+- `tool_mask`, `env_mask` and `mask_truncated_completions` make up `mask`.
+
 Settings are read from the trainer on each call, as TRL reads them, so a callback can schedule them.
 """
 

@@ -1,6 +1,9 @@
 """Says when TRL's loss can be handed to the head, which then takes the loss's gradient while it has the logits.
 
-It can when no weight of a token depends on log-probs or entropies that the same forward pass has yet to give.
+The head then needs three matrix products instead of four. That is possible when no weight of a token depends on
+log-probs or entropies that the same forward pass has yet to give. It is not under `top_entropy_quantile`,
+`off_policy_mask_threshold`, a router loss or a sampler's candidates. Nor is it for some uses of `vespo`, of
+`importance_sampling_level="sequence"`, of the entropy bonus, and of a KL penalty beside vLLM's correction.
 """
 
 from typing import Any

@@ -13,7 +13,12 @@ from rlkernels.recording.recorder import RunRecorder
 
 
 class Recording(TrainerCallback):
-    """An update is an optimiser step, and rollouts go under the number of the first update that they feed."""
+    """An update is an optimiser step, and its epoch is the pass over the same rollouts, from 1 to `num_iterations`.
+
+    Each rollout is written once, under the number of the first update that it feeds. Its record holds the model's last
+    turn with its special tokens, the text that the reward functions saw, and the weighted sum of the rewards. TRL's
+    redaction of credentials applies. Each rank writes its own files, and evaluation is not recorded.
+    """
 
     def __init__(self, directory: str, rank: int, world_size: int) -> None:
         self._open = lambda: RunRecorder(directory, rank=rank, world_size=world_size)

@@ -1,6 +1,8 @@
 """Puts the rollouts of one prompt in one micro-batch, where they share it. TRL scatters them.
 
-Rollouts move only between micro-batches of one optimiser step, so that step trains on the rows that TRL chose.
+Rollouts move only between micro-batches of one optimiser step, so that step trains on the rows that TRL chose, and logs
+the same metrics. The trainers keep TRL's order where the gradient depends on it: under `bnpo`, `top_entropy_quantile`,
+an entropy bonus, a router loss or a subclass's loss.
 """
 
 from collections import defaultdict

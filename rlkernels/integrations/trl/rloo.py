@@ -23,7 +23,13 @@ _OLD = "old_per_token_logps"
 
 @dataclass
 class RLOOConfig(trl.RLOOConfig, OwnSettings):
-    """`trl.RLOOConfig`, with `record_dir` and `savings`."""
+    """`trl.RLOOConfig`, with two more settings.
+
+    Args:
+        record_dir: a folder in which to record the run, for `rlkernels drift` and `rlkernels trajectories`. Rewards are
+            recorded before `reward_clip_range`, like TRL's logged `reward`.
+        savings: False runs TRL's own micro-batches, padded, with a backward pass for every rollout.
+    """
 
     _trainer_name = "RLOOTrainer"
 
@@ -45,7 +51,19 @@ class RLOOConfig(trl.RLOOConfig, OwnSettings):
 
 
 class RLOOTrainer(GeneratingTrainer, trl.RLOOTrainer):
-    """`trl.RLOOTrainer` on `model_logprobs`, with `drift/` in the logs and `record_dir`. It takes TRL's arguments."""
+    """`trl.RLOOTrainer` on `model_logprobs`, with `drift/` in the logs and `record_dir`. It takes TRL's arguments.
+
+    It skips padding, repeated prompts and the backward pass of rollouts with zero advantage. RLOO's KL penalty is part
+    of the reward, so unless `beta` is 0, a group of equal rewards still has advantages and is not skipped. The same
+    holds with `normalize_advantages`.
+
+    `drift/` compares each token's log-prob with the trainer's own from the time of sampling, because TRL's RLOO
+    discards vLLM's. It is zero until later weights train on the rollouts, as with `num_iterations=2`. Its counts say
+    what `DPPO()`, and PPO with your `epsilon`, would do to each token. RLOO itself clips the ratio of a whole sequence,
+    and `clip_ratio/` reports on that.
+
+    A subclass that replaces the loss keeps `drift/` and the recording, at the cost of one more forward pass.
+    """
 
     @functools.wraps(trl.RLOOTrainer.__init__, assigned=())  # type: ignore[misc]
     def __init__(self, model: Any, reward_funcs: Any, args: Any = None, *more: Any, **keywords: Any) -> None:

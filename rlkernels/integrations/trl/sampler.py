@@ -1,6 +1,9 @@
 """Finds what makes a sampler's log-probs differ from the model's while the weights are the same.
 
-DPPO and the drift statistics would take such a difference for movement of the policy.
+DPPO and the drift statistics would take such a difference for movement of the policy. A setting that only removes
+tokens, such as `top_k`, does no harm if the trainer knows the candidates that were left, and normalises over them too.
+Under DPPO or an `objective`, the trainer asks vLLM for them. Under TRL's loss types it asks only with
+`vllm_importance_sampling_correction`, as TRL does.
 """
 
 from collections.abc import Iterator

@@ -24,8 +24,40 @@ from rlkernels.results import TokenScores
 class GRPOTrainer(SamplingTrainer):
     """`trl.GRPOTrainer` on `model_logprobs` and `model_policy_loss`, with DPPO, `drift/` in the logs and `record_dir`.
 
-    It takes TRL's arguments, and the keyword `objective`: any objective of rlkernels, a custom one included, in place
-    of the one that `loss_type` names. `loss_type` then only says how the tokens' losses are averaged.
+    It takes TRL's arguments, and one more. `GRPOConfig` describes the new settings.
+
+    Args:
+        objective: any objective of rlkernels, a custom one included. `loss_type` then only says how the tokens' losses
+            are averaged, and must be `grpo`, `bnpo`, `dr_grpo`, `dapo` or `luspo`. TRL's KL penalty, entropy bonus and
+            masks still apply. A callback can follow a schedule by assigning to `trainer.objective`.
+
+    What an objective reads:
+        `token.old_logprob` is the sampler's log-prob if there is one, and otherwise TRL's old log-prob. Under vLLM with
+        `vllm_importance_sampling_correction` it is always TRL's, and TRL's correction weights the loss. `DPPO` and
+        `ScoreCentering` take no such weight, because they stay anchored on the sampler.
+
+        `token.inputs["name"]` is a column of the dataset, a key that the `rollout_func` returns, or a tensor of TRL's
+        batch, such as `ref_per_token_logps`. It may hold one number for each rollout or one for each token.
+
+    What a `rollout_func` returns:
+        Each of these keys holds a list for each rollout, with one entry for each token of its `completion_ids`.
+
+        logprobs: the sampler's log-prob, or None if it has none. The whole key may be None.
+        env_mask: optional. It is 0 for a token that the model did not write, which is left out of the loss.
+        sampling_mask: optional. It lists the ids that the token was drawn from, the token's own included.
+        top_ids, top_logprobs: for `dppo_top_k`. They list the sampler's most likely ids and their log-probs.
+
+    Metrics:
+        Under DPPO, `clip_ratio/` counts the tokens that are blocked: `low` those with a negative advantage, and `high`
+        those with a positive one. Of the `sampling/` metrics, only `sampling_logp_difference` is then logged. Under
+        another `objective`, the three `clip_ratio/*_mean` count the tokens that it marks as clipped.
+
+        `drift/` is measured against the sampler's log-probs if there are any. TRL's `clip_ratio/` is measured against
+        its old log-probs, so it then differs from `drift/ppo_clip_fraction`. That figure is for PPO at `epsilon` and
+        `epsilon_high`, or at `epsilon` alone under `cispo`.
+
+    A subclass that overrides `compute_loss` or `_compute_loss` keeps `drift/` and the recording. If its loss does not
+    call `_get_per_token_logps_and_entropies`, they cost one more forward pass.
     """
 
     @functools.wraps(trl.GRPOTrainer.__init__, assigned=())  # type: ignore[misc]

@@ -17,8 +17,9 @@ def _estimate(
 
 
 def use_fused_gae() -> Swap:
-    """Makes `algorithm.adv_estimator=gae` run our kernel, throughout this process.
+    """Makes `algorithm.adv_estimator=gae` run our kernel in place of verl's Python loop, throughout this process.
 
+    It gives verl's whitened advantages and its returns at every live token. verl's other estimators stay as they are.
     Call it in the process of verl's trainer. The result has `undo()` and is a context manager.
     """
     require("verl")

@@ -41,7 +41,15 @@ _FUSED: dict[str, _Function] = {
 def use_fused_logprobs() -> Swap:
     """Makes verl take its log-probs and entropy from `token_logprobs`, throughout this process.
 
-    Call it in each worker before the engine is built. The result has `undo()` and is a context manager.
+    It is for runs that must keep verl's own engine. It replaces `logprobs_from_logits`, `entropy_from_logits` and
+    `entropy_from_logits_with_chunking` in every module that holds them. verl's Megatron engine and `use_fused_kernels`
+    do not use these functions.
+
+    The results are float32, also for bf16 logits. Unlike verl's, the backward pass overwrites the logits only if the
+    caller passes `inplace_backward=True`.
+
+    Call it in each worker before the engine is built, as from a module that `model.external_lib` names. The result has
+    `undo()` and is a context manager.
     """
     require("verl")
     from verl.utils import torch_functional

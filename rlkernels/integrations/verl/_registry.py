@@ -15,9 +15,14 @@ LOSSES = _losses.LOSSES | _special_losses.LOSSES
 def register_objective(loss_mode: str, objective: Objective | Callable[[Config], Objective]) -> None:
     """Makes an objective available as `actor_rollout_ref.actor.policy_loss.loss_mode`, in this process.
 
+    Call it in a module that `actor_rollout_ref.model.external_lib` names, so that each worker does. The loss gets
+    verl's aggregation and weights, and reports `actor/ppo_kl`, `actor/pg_clipfrac` and `actor/pg_clipfrac_lower`.
+
     Args:
         loss_mode: a name that neither verl nor rlkernels uses.
-        objective: an objective, or a function that makes one from verl's `ActorConfig`.
+        objective: an objective, or a function that makes one from verl's `ActorConfig`, such as
+            `lambda config: IPO(delta=config.clip_ratio)`. It must not read `token.inputs`, because verl hands a loss no
+            further tensors.
     """
     require("verl")
     from verl.trainer.ppo.core_algos import POLICY_LOSS_REGISTRY, register_policy_loss
