@@ -1,7 +1,11 @@
-"""The `rlkernels` command. Each subcommand is a module with `add_arguments(parser)` and `run(arguments) -> int`."""
+"""The `rlkernels` command. Each subcommand is a module with `add_arguments(parser)` and `run(arguments) -> int`.
+
+A subcommand's docstring is its `--help`. All but the first paragraph follows the options as it is, within 79 columns.
+"""
 
 import argparse
 import sys
+import textwrap
 from collections.abc import Sequence
 from types import ModuleType
 from typing import NoReturn
@@ -19,6 +23,7 @@ _COMMANDS: dict[str, ModuleType] = {
     "trajectories": trajectories,
 }
 _EXIT_BAD_INPUT = 2
+_HELP_WIDTH = 79
 
 
 class _Parser(argparse.ArgumentParser):
@@ -31,7 +36,15 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser.add_argument("--version", action="version", version=f"%(prog)s {rlkernels.__version__}")
     subparsers = parser.add_subparsers(dest="command", required=True)
     for name, command in _COMMANDS.items():
-        command.add_arguments(subparsers.add_parser(name, help=command.__doc__, description=command.__doc__))
+        summary, _, details = (command.__doc__ or "").partition("\n\n")
+        subparser = subparsers.add_parser(
+            name,
+            help=summary,
+            description=textwrap.fill(summary, _HELP_WIDTH),
+            epilog=details,
+            formatter_class=argparse.RawDescriptionHelpFormatter,
+        )
+        command.add_arguments(subparser)
     arguments = parser.parse_args(argv)
     try:
         return _COMMANDS[arguments.command].run(arguments)

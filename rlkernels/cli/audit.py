@@ -1,4 +1,28 @@
-"""Prove on this machine that every op keeps its numerical promise, on every backend."""
+"""Prove on this machine that every op keeps its numerical promise, on every backend.
+
+With --losses, the file must define make_loss, token_terms and diagnostics, as
+rlkernels.integrations.tinker does. They are called for "grpo" and "dppo", with
+one-dimensional float64 log-probs and integer advantages and masks. If
+make_loss or diagnostics takes no delta, it skips the cases that need 0.125.
+
+Gradients must agree to a relative 1e-4, so float32 code passes. Loss values
+are not judged, since correct DPPO surrogates differ in value. diagnostics must
+return grpo_clip_fraction and dppo_removed_gradient_tokens. The other counts
+and fractions of drift_stats are checked if they are present. Each kind of
+disagreement has its typical causes:
+
+  gradient        a wrong sign, a mean in place of the sum, an ignored mask, or
+                  blocking a token that the update brings back
+  boundary        >= in place of >, another delta, or a clip range other than
+                  0.8 to 1.2
+  cap             no cap, a cap other than 10, or a clamp that also removes the
+                  gradient
+  zero advantage  counting a token with no gradient as masked or clipped
+  count           any other wrong count, such as padding in a denominator
+
+The exit status is 0 if all agrees, 1 if something does not, and 2 for bad
+input, such as a file that cannot be imported, lacks a function or raises.
+"""
 
 import argparse
 import json

@@ -1,4 +1,21 @@
-"""Fit a classifier's temperature and conformal threshold on saved logits, and write calibration.json."""
+"""Fit a classifier's temperature and conformal threshold on saved logits, and write calibration.json.
+
+FILE holds examples that the model was not trained on. As JSON, each is a
+record like {"logits": [1.2, -0.3], "label": "yes"}. An .npz has the arrays
+logits, of shape [N, K], and labels, of shape [N]. A file may hold 16,777,216
+logits, and a JSON file may be up to 256 MiB.
+
+A label is a name, which in an .npz may be a byte string, or an index. With two
+labels it may also be a boolean. False then means the first label and true the
+second, unless the names say the opposite, as "yes no", "true false",
+"positive negative" and "1 0" do.
+
+The method is split conformal prediction. A random half of the examples gives
+the temperature, between 0.01 and 1,000, with the least negative
+log-likelihood. Each of the n other examples scores 1 - p of its true label,
+and q_hat is the score of rank ceil((n + 1)(1 - alpha)) from the smallest. With
+--holdout, all of FILE gives the temperature, and the holdout gives q_hat.
+"""
 
 import argparse
 import dataclasses

@@ -1,4 +1,27 @@
-"""Report how far the policy drifted in a recorded run, and whether the trust region acted."""
+"""Report how far the policy drifted in a recorded run, and whether the trust region acted.
+
+Every count is computed afresh from the recorded tensors, under the settings
+that the update logged. An epoch is a pass over the same rollouts.
+
+Did the policies come too far apart? This is checked in every epoch. An update
+is over the limit if more than --max-masked-fraction of its tokens are masked
+or not finite. An epoch fails if its pooled tokens are over the limit, or if it
+has a burst of such updates, each at most ten of its updates after the last.
+The burst must have three updates or reach the epoch's end, and must lose at
+least 30 tokens, so a single spike from which the run recovers does not fail.
+The mismatch is said to begin where the share had risen a fifth of the way from
+its earlier median to the limit.
+
+Did the trust region act? This is checked in epoch 2, when the policy has moved
+since it sampled. The options above bound the share that DPPO masks, the share
+that PPO would clip, and the drift. DPPO must also remove some gradient for
+each sign of the advantage that occurs. A check that does not apply, as in a
+run with no epoch 2, never fails.
+
+The exit status is 2 for bad input, 1 if a check fails under --strict, and
+otherwise 0. In Python, help("rlkernels.diagnostics.analyze_drift") lists
+the keys of analysis.json.
+"""
 
 import argparse
 from dataclasses import fields

@@ -1,4 +1,25 @@
-"""Serve a classifier (Verify) or a causal language model (Score) over HTTP."""
+"""Serve a classifier (Verify) or a causal language model (Score) over HTTP.
+
+There is no authentication and no TLS. POST / answers requests one at a time,
+in order of arrival, and skips a request whose client has left. A query string
+is read as more "parameters". GET /health answers even while the model is busy,
+with {"status": "ok", "busy": ..., "queued": ...}.
+
+  400  The request is bad.
+  408  The body did not arrive within --client-timeout.
+  413  The body is larger than --max-body-bytes.
+  500  The model failed. The traceback is in the server's log.
+  503  The server is shutting down, or it is full and sets Retry-After. It is
+       full when --queue-size requests are waiting, or when unfinished uploads
+       hold as many bytes as a full queue could.
+
+A client that takes longer than --client-timeout to send its headers or to read
+its reply is disconnected. Time spent waiting for the model does not count. On
+SIGTERM or Ctrl-C, the server gives open requests 5 seconds to finish, answers
+the rest with 503, and exits.
+
+In Python, help("rlkernels.serving.EndpointHandler") describes the requests.
+"""
 
 import argparse
 import math

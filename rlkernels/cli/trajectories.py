@@ -1,4 +1,45 @@
-"""Look for collapse in a run's episodes, and for the step where it starts."""
+"""Look for collapse in a run's episodes, and for the step where it starts.
+
+The report follows the reward, the length, and these symptoms in each episode's
+final message. The limit is on a symptom's rise, in percentage points.
+
+  symptom          limit  the message
+  repetitive       10     has 200 characters or more, and zlib compresses its
+                          last 1,000 to under 12%
+  tool_call        10     has "tool_call", in upper or lower case
+  truncated_think  5      has <think> and no </think>
+  endoftext        2      has <|endoftext|>
+  each --marker    10     has that text
+  empty_parsed     none   is under 10 characters when parsed and stripped
+  very_short       none   is under 50 characters
+
+A run has collapsed in any of these cases:
+
+- The reward fell and stayed down. The last tenth of the steps is compared with
+  the level before the fall. The fall must stand out from the scatter between
+  steps. It must also take a tenth of the reward's size, and a third of its
+  lead over the worst episodes.
+- A symptom rose past its limit from the first half of the steps to the second.
+  If repetition or a marker has an onset of its own, the last tenth of the
+  steps is compared with those before that onset instead.
+- The length doubled or halved while the reward fell. With no reward, it takes
+  a factor of four. Length is in characters unless every step has tokens.
+
+A model that learns to call tools also has more tool calls. So a symptom that
+comes with a rise in reward is reported as a change, and is no collapse. The
+same goes for a rise within the noise while a varying reward holds, and for any
+other doubling or halving of the length. A run that ends with loops in most of
+its messages is the exception: if those earn a high reward, it is being gamed.
+
+The onset is the first step after the earliest change for the worse that is
+significant at 1%. The search tries the symptoms and markers first, except
+those that came with a rise in reward, and then short messages and the reward.
+A collapse of the reward or the length always counts. A change that is real but
+still small has an onset without being a collapse. A short burst from which the
+run recovers has none; look for it under "Steps with symptoms".
+
+The exit status is 2 for bad input, and otherwise 0, also after a collapse.
+"""
 
 import argparse
 from functools import partial

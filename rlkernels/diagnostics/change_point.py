@@ -4,6 +4,14 @@ Each split of the steps is scored by the binomial likelihood ratio G of two rate
 prompts and weights, so steps scatter more than independent episodes would; G is divided by that excess (Pearson's
 dispersion, at least 1). A split of pure noise reaches G with a probability of about exp(−G/2) at most, and the union
 bound over all splits and series turns that into the bar for a change.
+
+The tests hold the search on one series to these results, on simulated runs:
+
+- At a constant rate, over 2 to 100 steps, at most 1 run in 500 has a false onset.
+- At a rate that scatters by 12 points about 10%, with 64 episodes a step, at most 10% of runs with 4 steps have one, 3%
+  with 8 steps, and 0.5% with 100.
+- A jump from 5% to 30%, in 100 steps of 64 episodes, is found at its exact step in at least 95% of runs.
+- A ramp from 2% to 90% over 100 steps has a median onset within 10 steps of its foot.
 """
 
 import math

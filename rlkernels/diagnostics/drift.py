@@ -42,10 +42,32 @@ def analyze_drift(
     ppo: PPO | None = None,
     progress: Callable[[int, int], object] | None = None,
 ) -> dict[str, Any]:
-    """Pools each epoch of a recorded run, one file at a time. The result is what `analysis.json` holds.
+    """Pools each epoch of a recorded run, and runs the checks that `rlkernels drift --help` explains.
 
-    `deltas` are other values of δ to try on the same tokens. `dppo` and `ppo` stand in for the settings of updates
-    that logged none, and default to `DPPO()` and `PPO()`. `progress` is called with the files done and their total.
+    It holds one file in memory at a time, and for exact quantiles 4 bytes for each position of the epoch in hand.
+    float64 arrays take 8 bytes, and run on the slower reference backend. A folder that it cannot use raises InputError.
+
+    Args:
+        directory: the recorded folder.
+        deltas: other values of δ to try on the same tokens, for both signs of the advantage and in the run's metric.
+        thresholds: the bounds of the checks.
+        dppo, ppo: the settings of updates that logged none. They default to `DPPO()` and `PPO()`.
+        progress: a function that is called with the files done and their total.
+
+    Returns:
+        What analysis.json holds, under these keys:
+
+        passed: False if any check failed.
+        epoch_checks: whether the policies came too far apart in each epoch, with `passed`, `began_at_update` and
+            `over_limit_at_update`.
+        revised_checks, thresholds: the checks on epoch 2, and their bounds. `DriftThresholds` names them.
+        pooled: `epochN_n_calls`, and each key of `DriftStats.to_dict()` with `epochN_` before it.
+        updates: each update's statistics and settings.
+        updates_executed, epochs, sentinels: the number of updates, the epochs that occur, and the sentinel lines.
+        given_divergence: the updates whose masks come from a recorded divergence.
+        delta_sweep: the masked counts and fractions for each epoch and δ.
+        count_mismatches: each logged count that disagrees with the tensors.
+        warnings: everything that was left out or looks wrong.
     """
     deltas = list(deltas)
     for delta in deltas:

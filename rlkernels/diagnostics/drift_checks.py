@@ -22,8 +22,17 @@ class _DefaultCount(int):
 class DriftThresholds:
     """What `analyze_drift` requires of epoch 2. Every bound is inclusive.
 
-    `max_masked_fraction` also holds for every epoch, over time. The number of updates can fail a run only if
-    `expected_calls` is given.
+    Args:
+        min_masked_fraction, max_masked_fraction: bound the share of tokens that DPPO masks, in the check
+            `dppo_masked_in_range`. The upper bound also holds for every epoch, over time.
+        min_clip_fraction: the least share that PPO would clip, in `ppo_clip_ge_0.0005`.
+        min_drift_q90: the least 90th percentile of drift, in `drift_q90_ge_0.005`.
+        expected_calls: the number of updates, in `all_8_second_epoch_calls`. It can fail a run only if you give it.
+            Otherwise the check is True for 8 updates, and None for any other number.
+
+    The number in a check's name follows its bound. Two more checks, `removed_grad_pos_present` and
+    `removed_grad_neg_present`, require that some gradient is removed for that sign of the advantage. A check is None,
+    and never fails, if the run has no epoch 2 or no advantage of its sign.
     """
 
     min_masked_fraction: float = 0.001

@@ -29,9 +29,15 @@ CSV_COLUMNS = (
 
 @dataclass(frozen=True)
 class TrajectoryReport:
-    """`early` pools the steps before the middle one and `late` the rest. Both are None for a single step.
+    """The result of `analyze_trajectories`.
 
-    `findings` are the signs of a collapse. `changes` are as large, but the reward shows no harm in them.
+    Attributes:
+        steps: a summary of each step.
+        early, late: those of the steps before the middle one, and of the rest. Both are None for a single step.
+        findings: the signs of a collapse.
+        onset: the first step after a significant change for the worse, with the signal that changed, or None.
+        warnings: everything that was left out.
+        changes: what is as large as a finding, but shows no harm in the reward.
     """
 
     steps: list[Summary]
@@ -47,6 +53,13 @@ class TrajectoryReport:
         return bool(self.findings)
 
     def write_csv(self, path: str | os.PathLike[str]) -> None:
+        """Writes one row for each step.
+
+        The columns are `step`, `total_files` (the readable episodes), `avg_reward`, `min_reward`, `max_reward`,
+        `avg_tokens` and `avg_steps`. Then comes a percentage, such as `tool_call_pct`, for each symptom but
+        `repetitive`, and one for each marker. An average covers the episodes that have the value, and is empty if none
+        has.
+        """
         with open(path, "w", newline="", encoding="utf-8") as stream:
             writer = csv.writer(stream, lineterminator="\n")
             markers = self.steps[0].markers if self.steps else {}
@@ -61,10 +74,14 @@ def analyze_trajectories(
     markers: Iterable[str] = (),
     progress: Callable[[int, int], object] | None = None,
 ) -> TrajectoryReport:
-    """Reads `step_N/train/*.json`, one file at a time.
+    """Looks for a collapse in a run's episodes, by the rules that `rlkernels trajectories --help` explains.
 
-    `markers` are texts that a healthy final message of this model does not have. Each is one more symptom.
-    `progress` is called with the files done and their total.
+    It reads one file at a time. A folder that it cannot use raises InputError.
+
+    Args:
+        directory: the folder with `step_N/train/*.json`.
+        markers: texts that a healthy final message of this model does not have. Each is one more symptom.
+        progress: a function that is called with the files done and their total.
     """
     markers = _checked_markers(markers)
     root = layout.open_folder(directory)

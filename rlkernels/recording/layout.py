@@ -1,4 +1,4 @@
-"""The names and the version of a recorded run's files. docs/diagnostics.md describes the format."""
+"""The names and the version of a recorded run's files. The package's docstring describes the format."""
 
 import math
 import os

@@ -43,18 +43,23 @@ class RunRecorder:
             recorder.add(logprobs, old_logprobs, advantages, mask)    # what the loss saw
         recorder.finish_update(update, epoch=1, dppo=objective)       # at the optimizer's step
 
+    Args:
+        directory: the folder, whose format `help("rlkernels.recording")` describes.
+        rank, world_size: by default those of torch.distributed, and then the variables RANK and WORLD_SIZE. Each rank
+            makes its own recorder on the same folder, and records its share under the same update and step numbers.
+            The recorders never communicate. The reports pool them, and name any update that a rank lacks.
+
     Every call leaves the folder complete, so there is nothing to close, and a kill loses only the open update. A
-    call that fails, as on a full disk, can be repeated.
+    call that fails, as on a full disk, leaves nothing half written and can be repeated.
 
-    To resume, make a new recorder on the same folder and go on with the trainer's own numbers. If its first update,
-    or its first step, is not later than the recorded ones, as after a restart from an earlier checkpoint, the records
-    from that number on move to a folder `superseded_N`, which the reports ignore. Nothing is overwritten, even
-    if the earlier recorder is still in use.
+    To resume, make a new recorder on the same folder and go on with the trainer's own numbers. It clears away the
+    `.partial` files of a kill. If its first update, or its first step, is not later than the recorded ones, as after a
+    restart from an earlier checkpoint, the records from that number on move to a folder `superseded_N`, which the
+    reports ignore. Rank 0 also sets aside the abandoned records of ranks that `world_size` no longer includes.
 
-    With several ranks, each makes its own recorder on the same folder and records its own share under the same update
-    and step numbers. They never communicate; the reports pool them. `rank` and `world_size` default to those of
-    torch.distributed, then to the variables RANK and WORLD_SIZE. On resuming, rank 0 also sets aside the abandoned
-    records of ranks that `world_size` no longer includes.
+    Nothing is overwritten, even if the earlier recorder is still in use; for writes at the very same moment, that
+    relies on the file system's `flock`. events.jsonl is rewritten only to take superseded updates out of it, or if it
+    is not UTF-8. It is first copied, byte for byte, to `superseded_N/events.original.jsonl`.
     """
 
     def __init__(
@@ -95,7 +100,8 @@ class RunRecorder:
         """Copies a micro-batch to the host, as part of the open update. The arguments are those of `drift_stats`.
 
         Micro-batches may differ in rows and width. `old_logprobs` is what the trust region is anchored on, and `mask`
-        selects the tokens of the loss. Give `divergence` with all of an update's micro-batches, or with none.
+        selects the tokens of the loss. If the loss uses a top-K `divergence`, give it with every micro-batch of the
+        update, so that the report masks the tokens that the loss masked. The copy waits for the GPU.
         """
         tokens = drift_tokens(logprobs, old_logprobs, advantages, mask, divergence, cu_seqlens)
         if self._micro_batches and bool(self._divergences) != (divergence is not None):
@@ -124,7 +130,9 @@ class RunRecorder:
         carry the δ, cap and ε in force, which may change between updates. They are stored with the counts that they
         give, so that the report can check those. Under another objective, the counts say what these two would do.
 
-        If the write fails, the update waits in memory, and the next call writes it under its own number.
+        If the write fails, the update waits in memory, and the next call writes it under its own number. If you add
+        micro-batches again and finish the same update, they replace the waiting ones. At most 16 updates wait; beyond
+        that, the oldest is dropped with a warning.
         """
         update = checked_count("update", update, 0 if self._last_update is None else self._last_update + 1)
         epoch = checked_count("epoch", epoch, 1)

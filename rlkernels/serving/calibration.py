@@ -21,9 +21,17 @@ _BISECTIONS = 60
 
 @dataclass(frozen=True)
 class ConformalCalibrator:
-    """Turns logits into probabilities, and into the set of labels with 1 − p ≤ `q_hat`.
+    """Turns logits into probabilities, and into the set of labels that cannot be ruled out.
 
-    `fallback_to_top` makes the top label the status of an empty set. `alpha` records what `fit` was asked for.
+    `fit` makes one from examples, and `from_dict` from the contents of calibration.json. The class works
+    without the `serving` extra.
+
+    Args:
+        labels: the names, in the order of the logits.
+        temperature: divides the logits before the softmax.
+        q_hat: a label is in the set if its probability p has 1 − p ≤ `q_hat`.
+        fallback_to_top: makes the top label the status of an empty set, in place of "unsure".
+        alpha: records what `fit` was asked for.
     """
 
     labels: Sequence[str]

@@ -25,18 +25,28 @@ _Path = str | os.PathLike[str]
 class EndpointHandler:
     """A handler for Hugging Face Inference Endpoints: Verify for a sequence classifier, Score for a causal LM.
 
+    It loads only safetensors weights, and never runs code from the model's folder. It raises a ValueError if a file
+    there is damaged, if the checkpoint lacks some weights, or if two sources of labels disagree. The fields of requests
+    and replies are in `help("rlkernels.serving.verify")` and `help("rlkernels.serving.score")`.
+
     Args:
         path: a model's folder, or its name on the hub.
-        logits_fn: replaces the loader and the classifier. It gets a dict of `policy`, `evidence` and `claim`, with
-            `input_ids` if the folder has a tokenizer, and returns the logits or `{"logits", "input_tokens"}`.
+        logits_fn: replaces the loader and the classifier. It gets a dict of `policy`, `evidence` and `claim`, already
+            checked, with `input_ids` and the tokenizer's other outputs if the folder has one. It returns the logits, or
+            refuses the request by raising `BadRequest`. A function that tokenises for itself must keep special tokens
+            out of the text, and should return `{"logits": ..., "input_tokens": n}`.
         labels: the names of the logits, where neither config.json nor calibration.json has them.
         calibration: a file to read in place of the folder's calibration.json.
         canary: a file to replay in place of the folder's canary.json.
         device: by default the GPU, if there is one.
         dtype: by default the checkpoint's on a GPU, and float32 on a CPU.
-        max_tokens: of one item; by default 16,384, or the model's own limit if that is lower.
+        max_tokens: of one item; by default 16,384, or the model's own limit if that is lower. It cannot pass the
+            model's limit. With `logits_fn`, set it if the tokenizer does not state that limit.
         max_items: of a list that Score is given; by default 256.
         max_request_tokens: of such a list's items together; by default 131,072, or `max_tokens` if that is higher.
+
+    Each limit on tokens also limits the text, to 16 characters for each token and never to fewer than 65,536.
+    Characters are counted first, so a huge text is refused without being tokenised. Nothing is ever truncated.
     """
 
     def __init__(
@@ -113,7 +123,16 @@ class EndpointHandler:
         return self._max_tokens
 
     def __call__(self, data: Any) -> Any:
-        """A JSON-ready reply, which for a bad request is `{"error": ...}`. A fault of the model is raised."""
+        """A JSON-ready reply, which for a bad request is `{"error": ...}`. A fault of the model is raised.
+
+        `data` is `{"inputs": ...}` or the bare inputs, as an object or as a JSON string. A field that is null counts as
+        absent, except for Score's `ratio_cap`. A request is bad if its JSON is invalid, if a field is missing, blank,
+        unknown or of the wrong type, if two lengths differ, or if it passes a limit.
+
+        Hugging Face's clients may send `options` and `parameters` beside `inputs`. Score takes a `temperature` from
+        `parameters` for each item that has none. Options meant for the platform, such as `wait_for_model`, are skipped.
+        Any other entry has no effect, and the reply names it in a list called `ignored`.
+        """
         try:
             inputs, ignored = unwrap(data, self._task.shared_numbers)
             with self._lock, torch.inference_mode():
@@ -128,7 +147,17 @@ class EndpointHandler:
     def write_canary(
         self, path: _Path, requests: Iterable[Any], *, delta: float = DEFAULT_DELTA, metric: str = "tv"
     ) -> None:
-        """Saves this model's answers to `requests` as the reference that later start-ups must stay within δ of."""
+        """Saves this model's answers, which later start-ups must reproduce. To accept new weights, delete the file.
+
+        Args:
+            path: the file. The handler replays a canary.json in the model's folder without being asked.
+            requests: single requests, and no lists. Choose ones on which the model hesitates, because a probability
+                near 1 hardly moves.
+            delta: the largest `topk_divergence` allowed between a saved answer and a new one. Verify compares the
+                distributions over the labels, before calibration. For Score, the token that differs most decides. A
+                16-bit dtype may need a larger value on other hardware.
+            metric: `"tv"` or `"kl"`.
+        """
         with self._lock, torch.inference_mode():
             record(user_path(path), self._task, requests, delta, metric)
 

@@ -1,4 +1,34 @@
-"""Score: a completion's log-probs and entropy, and how far its sampler was from them."""
+"""Score: a completion's log-probs and entropy, and how far its sampler was from them.
+
+The inputs are one item, or a list of items, which gives a list of replies. Each item is scored alone, so its result
+does not depend on the others. One bad item fails the whole list.
+
+An item:
+    prompt or prompt_ids: the prompt, as text or as token ids.
+    completion or completion_ids: the completion, likewise. To check a sampler, send the ids that it drew.
+    temperature: optional, from 0.001 to 1,000. Send the sampler's if its log-probs include it.
+    sampler_logprobs: optional. It holds one finite number for each token of the completion.
+    advantages: optional, and only with `sampler_logprobs`. It is one number, or one for each token. Values so large
+        that the loss overflows float32 are a bad request.
+    dppo: optional, and only with `sampler_logprobs`. It holds the arguments of `DPPO`, such as {"delta": 0.2}.
+        {"ratio_cap": null} lifts the cap.
+
+The reply:
+    completion_ids, logprobs, entropy: one value for each token of the completion.
+    drift: with `sampler_logprobs`, the result of `drift_stats`. Without `advantages`, no token counts as masked or
+        clipped.
+    dppo_mask, loss: with `advantages`. The mask is true where DPPO keeps a token, and the loss is DPPO's, averaged over
+        the tokens.
+    model, usage, timing_ms: as in Verify. `input_tokens` counts the prompt and the completion.
+
+When you send text, the model reads the tokenizer's start marker, if it adds one, and then tokens that spell the prompt
+and the completion. No end token or space comes between the two, and no token spans both. The tokenizer's own
+normalisation, such as lower-casing, still applies. A text that the tokenizer cannot spell is a bad request.
+
+Score finds the model's head as `model_logprobs` does, measures its scale and softcap at start-up, and never holds the
+logits. The exception is a model whose head is not one linear layer, or that changes its logits in some other way. Such
+a model is scored from its own logits, and the log has a warning that says so.
+"""
 
 import math
 import time

@@ -1,4 +1,24 @@
-"""Verify: does the evidence support the claim under the policy?"""
+"""Verify: does the evidence support the claim under the policy?
+
+The inputs are three texts: `policy`, `evidence` and `claim`. The model reads them as a pair. The first part is the
+policy, a blank line and the evidence, and the second is the claim. If the tokenizer puts no token between the two
+parts, a blank line separates them.
+
+The reply:
+    status: the verdict. It is the label in `prediction_set` if there is exactly one, and otherwise "unsure".
+    prediction_set: the labels that cannot be ruled out, which are those whose probability p has 1 − p ≤ `q_hat`.
+    raw_label: the most probable label.
+    probabilities: each label's. They equal `softmax(logits.double() / temperature)` bit for bit.
+    logits: the model's, in the order of the labels.
+    calibrated: whether there is a calibration, which supplies `temperature` and `q_hat`. Without one, the temperature
+        is 1, the set holds the top label, and a `warning` says so.
+    fallback_used: true if the set is empty and `fallback_to_top` is on. `status` is then the top label.
+    model: the folder or name that the handler was built from.
+    weights_sha256: the value of that key in the folder's manifest.json, which is not checked. Without it, this is the
+        SHA-256 of model.safetensors, or of the shards joined in the order of their names, or null with a `logits_fn`.
+    usage: `input_tokens`, and `generated_tokens`, which is always 0.
+    timing_ms: under `model`, the time of the forward pass.
+"""
 
 import math
 import operator
