@@ -1,10 +1,20 @@
-"""The options of a run, and the `bench` fixture, which runs a file's cases and saves their results."""
+"""The options of a run, and the `bench` fixture, which runs a file's cases and saves their results.
+
+Each case is a group of pytest-benchmark, and each contender a benchmark in it, so that plugin's options work too:
+`--benchmark-min-rounds` (3 here) and `--benchmark-max-time` (0.5 s) set the number of calls, `--benchmark-json` saves
+the time of every call with the peak memory under `extra_info`, `--benchmark-autosave` and `--benchmark-compare` set two
+runs side by side, and `--benchmark-histogram` draws box plots.
+
+A case is saved as it ends, and replaces only its own earlier result. A run fails if a rival disagrees with us or
+raises, or if a contender's median beats the fastest call of a floor. A rival that is not installed, needs a GPU or
+would not fit in memory has that reason in its cell.
+"""
 
 from pathlib import Path
 
 import pytest
 
-from benchmarks.harness import contest, machine, page, results
+from benchmarks.harness import contest, machine, page, results, verdicts
 
 _RESULTS = pytest.StashKey[results.Results]()
 _DEFAULTS = {"min-rounds": 3, "max-time": 0.5, "columns": ["median", "iqr", "min", "max", "rounds"]}
@@ -45,7 +55,7 @@ def pytest_collection_modifyitems(config, items):
 
 def pytest_terminal_summary(terminalreporter, config):
     measured = config.stash[_RESULTS]
-    terminalreporter.line(page.targets(page.sections(measured.files), measured))
+    terminalreporter.line(verdicts.every_target(page.sections(measured.files), measured))
     if measured.files and config.option.report_dir:
         terminalreporter.line(f"Wrote {page.write(config.option.report_dir)}")
 

@@ -1,4 +1,8 @@
-"""Objectives that are written in Python, beside the same formulas in torch and beside a hand-written kernel."""
+"""Objectives that are written in Python, beside the same formulas in torch and beside a hand-written kernel.
+
+The batch, the work and the rivals are those of test_policy_loss.py. The first call is that of a function which no
+earlier call has seen: it is traced, laid out and run, and on a GPU also compiled.
+"""
 
 import itertools
 from functools import partial
@@ -32,10 +36,8 @@ LOSSES = {"IPO": Loss(rk.IPO(0.3, 1e-3), ipo, None), "DRPO": Loss(rk.DRPO(12.5),
 SECTION = Section(
     "Custom objectives",
     """
-    `IPO` and `DRPO` are [Python functions](objectives.md#writing-your-own), which the CPU runs as programs with no
-    compiler. The batch, the work and the rivals are those of [the loss](#the-loss). The first call is that of a
-    function which no earlier call has seen: it is traced, laid out and run, and on a GPU also compiled. The last case
-    shows what being written in Python costs, by setting DPPO as a function beside its hand-written kernel.
+    IPO and DRPO are [written as Python functions](objectives.md#writing-your-own). The last case sets DPPO, written
+    that way, beside our hand-written kernel.
     """,
     order=52,
     targets=[

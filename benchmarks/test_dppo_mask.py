@@ -1,4 +1,8 @@
-"""DPPO's mask on its own, beside the formula in torch."""
+"""DPPO's mask on its own, beside the formula in torch.
+
+The batches and the floor are those of batches.py. The compiled form writes bytes and views them as bools, which is
+faster.
+"""
 
 import pytest
 import torch
@@ -10,10 +14,9 @@ from benchmarks.harness.section import Section, Target, speed_over
 from benchmarks.loss_formulas import blocked_by_tv
 
 SECTION = Section(
-    "The mask",
+    "Masks and statistics",
     """
-    This is `dppo_mask` with the binary TV, on the batches of [the loss](#the-loss) and with its floor. The compiled
-    form writes bytes and views them as bools, which is faster.
+    The mask is `dppo_mask` with the binary total variation.
     """,
     order=60,
     targets=[Target(label("Mask", "big"), speed_over(), at_least=1)],

@@ -1,4 +1,9 @@
-"""Every drift statistic with three quantiles, beside the ordinary formulas in torch and NumPy."""
+"""Every drift statistic with three quantiles, beside the ordinary formulas in torch and NumPy.
+
+The batches and the floor are those of batches.py. The rivals select the live tokens and use the ordinary formulas, then
+`torch.quantile` or `numpy.quantile`. In the compiled form the formulas are one graph. Above 16 million tokens
+`torch.quantile` refuses, so `torch.kthvalue` stands in. On a GPU, NumPy's time includes the copy to the host.
+"""
 
 from functools import partial
 
@@ -9,20 +14,16 @@ import torch
 import rlkernels as rk
 from benchmarks.batches import TENFOLD, label, make_batch, one_pass
 from benchmarks.harness.contest import Case, ours, rival
-from benchmarks.harness.section import Headline, Section, Target, speed_over
+from benchmarks.harness.section import Section, Target, speed_over
 
 BIG = label("Drift statistics", "big")
 SECTION = Section(
-    "Drift statistics",
+    "Masks and statistics",
     """
-    Each contender computes every statistic and three exact quantiles, on the batches of [the loss](#the-loss) and with
-    its floor. The rivals select the live tokens and use the ordinary formulas, then `torch.quantile` or
-    `numpy.quantile`. In the compiled form the formulas are one graph. Above 16 million tokens `torch.quantile` refuses,
-    so `torch.kthvalue` stands in. On a GPU, NumPy's time includes the copy to the host.
+    The drift statistics include three exact quantiles. **To find those torch sorts, which is slow on a CPU.**
     """,
     order=62,
     targets=[Target(BIG, speed_over("eager"), at_least=10), Target(BIG, speed_over("NumPy"), at_least=5)],
-    headlines=[Headline(BIG, "Measuring the drift of 512×8,192 tokens", ["NumPy", "compiled"])],
 )
 LEVELS = (0.5, 0.9, 0.99)
 LARGEST_TORCH_QUANTILE = 1 << 24

@@ -1,4 +1,8 @@
-"""The head of an 8B model on a GPU, beside torch.compile. It needs no host library and no download."""
+"""The head of an 8B model on a GPU, beside torch.compile. It needs no host library and no download.
+
+The batches, the rival and the floor are those of test_head.py, with 8,192 rows of width 4,096 and a vocabulary of
+151,936, in bfloat16. The targets are set for an H100.
+"""
 
 import pytest
 
@@ -9,13 +13,11 @@ from benchmarks.head import N_SEQUENCES, head_case, make_inputs
 N_ROWS, WIDTH, VOCAB_SIZE = 8192, 4096, 151_936
 LABELS = {workload: f"Head on a GPU, {workload}" for workload in ("ragged", "dense")}
 SECTION = Section(
-    "The head on a GPU",
+    "The head",
     """
-    These are the batches, the compiled rival and the floor of [the head](#the-head) at the size of an 8B model: 8,192
-    rows of width 4,096 and a vocabulary of 151,936, in bfloat16. The targets are set for an H100.
-    `pytest benchmarks/test_gpu_head.py` runs these cases alone.
+    A GPU also runs the head of an 8B model, whose targets are set for an H100.
     """,
-    order=35,
+    order=31,
     targets=[
         Target(LABELS["ragged"], speed_over("compiled"), at_least=1.2),
         Target(LABELS["dense"], speed_over("compiled"), at_least=1),

@@ -1,4 +1,17 @@
-"""A head and the PPO loss, forward and backward, beside torch, TRL, verl and Liger."""
+"""A head and the PPO loss, forward and backward, beside torch, TRL, verl and Liger.
+
+A ragged batch has lengths from a quarter of the width to all of it, and a quarter of its sequences have zero advantage.
+PPO clips no token. Only the first ragged batch runs beside every rival. "Two ops" keeps no logits, and so needs a
+fourth matrix product. Our memory stays within its budget of 512 MB, and that of the rivals that keep logits grows with
+the tokens and the vocabulary.
+
+head.py defines the rivals and the floor. The compiled rival takes one exponential a logit, for any number of rows. The
+floor is the bare matrix products that are needed: the logits of the live rows, and the gradients from the rows that
+have one.
+
+On a shared machine the speed of these products drifts by a fifth from one minute to the next, and the ratio to the
+floor with it, even to below 1.
+"""
 
 import itertools
 
@@ -21,22 +34,12 @@ FULL_SIZE = {"length": LENGTH // 2, "vocab_size": LARGE_VOCAB_SIZE}
 SECTION = Section(
     "The head",
     """
-    This is `linear_policy_loss` with PPO on hidden states of width 896, forward and backward. "Two ops" is
-    `linear_logprobs` and then `policy_loss`, which keeps no logits and so needs a fourth matrix product. Memory is the
-    scratch: the peak less the gradients that any method must return. Ours stays within its budget of 512 MB, and that
-    of the rivals that keep logits grows with the tokens and the vocabulary.
+    The head is the model's output layer. This is `linear_policy_loss` with PPO, from hidden states of width 896. "Two
+    ops" is `linear_logprobs` and then `policy_loss`. Memory leaves out the returned gradients. A dense batch has
+    neither padding nor zero advantages, and a frozen head needs no gradient of its weight.
 
-    A *ragged* batch has lengths from a quarter of the width to all of it, and a quarter of its sequences have zero
-    advantage. In a *dense* batch every token counts and has a gradient. PPO clips no token in either.
-
-    Eager torch, the compiled form, TRL's chunked head and verl's two fused heads are handed only the rows that count,
-    which spares them the padding. The compiled form takes one exponential a logit, for any number of rows. Liger's
-    fused GRPO loss takes the whole batch as one chunk, since its default passes over the weight's gradient once a
-    sequence. Only the first ragged batch runs beside every rival.
-
-    The floor is the bare matrix products that are needed: the logits of the rows that count, and the gradients from the
-    rows that have one. Each takes the fastest of three tile widths and two layouts. On a shared machine the speed of
-    these products drifts by a fifth from one minute to the next, and the ratio to the floor with it, even to below 1.
+    Every rival but Liger is spared the padding. **TRL and verl run without their Triton kernels on a CPU**, so the
+    compiled form is the fairest rival.
     """,
     order=30,
     targets=[
@@ -52,8 +55,11 @@ SECTION = Section(
         Target(label("float32", "ragged", **FULL_SIZE), megabytes(), at_most=512),
     ],
     headlines=[
-        Headline(label(dtype, "ragged"), f"The head and loss of a padded {dtype} batch", ["TRL", "Liger", "compiled"])
-        for dtype in DTYPES
+        Headline(
+            [label(dtype, "ragged") for dtype in DTYPES],
+            "The output layer with its loss",
+            {"Liger": "Liger", "compiled": "`torch.compile`"},
+        )
     ],
 )
 

@@ -1,4 +1,13 @@
-"""A whole model's loss and backward, beside the padded backbone with `linear_logprobs`; and the planning alone."""
+"""A whole model's loss and backward, beside the padded backbone with `linear_logprobs`; and the planning alone.
+
+The model is SmolLM2-135M-Instruct in float32, the objective is DPPO, and the gradients must agree.
+
+A batch is four groups of four rollouts, and one group has zero advantage. Completions have 16 to 64 tokens, after a
+prompt of 32 tokens or of 128. In the branching batch, all rollouts have one system prompt of 24 tokens and each group a
+task of 16. Pairs of rollouts share a first turn of 16 tokens and a tool's reply of 16, and then each has a second turn
+of 8 to 32. The batch with nothing to save is 8 unrelated sequences of 64 tokens, all with a gradient. Planning is timed
+on groups of 16 rollouts of up to 4,096 tokens.
+"""
 
 from functools import partial
 from typing import NamedTuple
@@ -20,16 +29,9 @@ PADDED = "padded"
 SECTION = Section(
     "A whole model",
     """
-    This is the forward and backward of `model_policy_loss` with DPPO, on SmolLM2-135M-Instruct in float32. The rival
-    runs the padded batch through the backbone, and then `linear_logprobs` and `policy_loss`. The gradients must agree.
-    Two more rows add the savings one at a time, which shows the share of each.
-
-    A batch is four groups of four rollouts, and one group has zero advantage. Completions have 16 to 64 tokens, after
-    a prompt of 32 tokens or of 128. In the branching batch, all rollouts have one system prompt of 24 tokens and each
-    group a task of 16. Pairs of rollouts share a first turn of 16 tokens and a tool's reply of 16, and then each has a
-    second turn of 8 to 32. The batch with nothing to save is 8 unrelated sequences of 64 tokens, all with a gradient.
-
-    Planning is everything that happens before the model is called, for groups of 16 rollouts of up to 4,096 tokens.
+    This is the forward and backward of `model_policy_loss` on the same model and batches. The rival runs the padded
+    batch through the model and then our own head and loss. The middle columns add the savings one at a time. Planning
+    is our work before the model is called.
     """,
     order=12,
     targets=[
@@ -37,7 +39,7 @@ SECTION = Section(
         Target(DENSE, speed_over(PADDED), at_least=0.97),
         *(Target(case, milliseconds(), at_most=50 * rows / 256) for case, rows in PLANNING.items()),
     ],
-    headlines=[Headline(LONG, "The loss and backward of SmolLM2-135M on rollouts with long prompts", [PADDED])],
+    headlines=[Headline([SHORT, LONG, TURNS], "A model's loss and backward", {PADDED: "the padded model"})],
 )
 OBJECTIVE, VOCAB_SIZE, GROUPS, GROUP_SIZE = rk.DPPO(), 49_152, 4, 4
 

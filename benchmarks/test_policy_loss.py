@@ -1,4 +1,13 @@
-"""The loss forward, backward and statistics, beside its formula in torch, the same compiled, and verl's."""
+"""The loss forward, backward and statistics, beside its formula in torch, the same compiled, and verl's.
+
+The settings are verl's defaults, and batches.py defines the batch and the floor. The eager rival is the ordinary
+formula with `torch.exp` and verl's metrics, read back in one transfer. The compiled rival is the same as one graph for
+one shape, with selects where they are faster than masks. It is the hardest rival, since it takes fast exponentials and
+float32 sums. verl runs its own function for each loss.
+
+TRL's loss is a part of its trainer, and Liger's losses start from logits or hidden states, so they are measured in the
+files of those.
+"""
 
 from collections.abc import Callable
 from functools import partial
@@ -27,24 +36,17 @@ def targets_of(name):
 SECTION = Section(
     "The loss",
     """
-    Each contender computes the loss, takes its gradient and reads its statistics, in float32 and with verl's default
-    settings. Lengths run from a quarter of the width to all of it, and a quarter of the sequences have zero advantage.
-
-    | Contender | What runs |
-    |---|---|
-    | eager | The ordinary formula with `torch.exp` and verl's metrics, read back in one transfer |
-    | compiled | The same as one `torch.compile` graph for one shape, with selects where they are faster than masks |
-    | verl | Its own function for that loss |
-    | floor | One `torch.addcmul` over the live tokens, which reads the three float inputs and writes one float |
-
-    The compiled form is the hardest rival. It takes fast exponentials and float32 sums, where
-    [bit-for-bit results](numerics.md) need correctly rounded exponentials and float64 sums. At the smallest size, most
-    of any contender's time is Python and autograd. TRL's loss is a part of its trainer, and Liger's losses start from
-    [logits](#log-probs-from-logits) or [hidden states](#the-head), so they are measured there.
+    Each contender computes the loss, its gradient and its statistics on a ragged float32 batch.
     """,
     order=50,
     targets=[*targets_of("DPPO"), *targets_of("PPO")],
-    headlines=[Headline(label("DPPO loss", "big"), "The DPPO loss of 512×8,192 tokens", ["verl", "compiled"])],
+    headlines=[
+        Headline(
+            [label("DPPO loss", "big")],
+            "The DPPO loss of a large batch",
+            {"verl": "verl", "compiled": "`torch.compile`"},
+        )
+    ],
 )
 
 

@@ -1,4 +1,10 @@
-"""The two reports against merely loading their files, and the recording of those files, which take up to 2 GB."""
+"""The two reports against merely loading their files, and the recording of those files, which take up to 2 GB.
+
+Starting Python and importing torch are in neither the time nor the memory. The updates alternate between two epochs.
+
+Both reports hold one file at a time. For exact quantiles, `drift` also keeps 4 bytes for each position of the epoch in
+hand. float64 arrays take 8, and run on the slower reference.
+"""
 
 import contextlib
 import io
@@ -22,11 +28,7 @@ from rlkernels.cli import main
 SECTION = Section(
     "Reports",
     """
-    Each command makes its tables and its plot from files that were just written, and so are in the page cache. Starting
-    Python and importing torch are in neither the time nor the memory. The updates alternate between two epochs.
-
-    Both reports hold one file at a time. For exact quantiles, `drift` also keeps 4 bytes for each position of the epoch
-    in hand. float64 arrays take 8, and run on the slower reference.
+    Each command makes its tables and its plot from files in the page cache. Python's start is not counted.
     """,
     order=80,
 )

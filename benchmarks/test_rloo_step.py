@@ -1,4 +1,12 @@
-"""A whole RLOO step on fixed rollouts, beside stock TRL's."""
+"""A whole RLOO step on fixed rollouts, beside stock TRL's.
+
+The step is the pass for the old log-probs, the loss, the backward and AdamW, on SmolLM2-135M-Instruct in float32. The
+batch is that of test_model.py with short prompts, in which one group has equal rewards. There is no KL penalty, no
+gradient checkpointing and no padding beyond the longest sequence. The two trainers must give the same gradient norm.
+
+On a CPU, TRL's head is slower than plain torch, and scores the prompts and the padding, which its Triton head skips.
+The backbone's padding, repeated prompts and backward of sequences without an advantage are the same on any device.
+"""
 
 import pytest
 
@@ -10,19 +18,11 @@ from benchmarks.test_model import BATCHES, GROUP_SIZE, GROUPS, SHORT, rollouts
 
 STEP = "RLOO step"
 SECTION = Section(
-    "An RLOO step",
+    "A TRL step",
     """
-    This is one step of `RLOOTrainer` on SmolLM2-135M-Instruct in float32: the pass for the old log-probs, the loss, the
-    backward and AdamW. Fixed rollouts take the place of generation. They are the whole model's batch with short
-    prompts: four groups of four, with 32 prompt and 16 to 64 completion tokens, and one group of equal rewards. There
-    is no KL penalty, no gradient checkpointing and no padding beyond the longest sequence. The two trainers must give
-    the same gradient norm.
-
-    On a CPU, part of the gain is TRL's loss of its Triton head. Its replacement is slower than plain torch, and also
-    scores the prompts and the padding, which the Triton head skips. The backbone's padding, repeated prompts and
-    backward of sequences without an advantage are the same on any device.
+    The RLOO step has the short prompts, and includes the pass for the old log-probs.
     """,
-    order=13,
+    order=11,
     targets=[Target(STEP, speed_over("TRL"), at_least=2)],
 )
 

@@ -1,4 +1,10 @@
-"""The correction, GAE and the critic's loss, beside verl's."""
+"""The correction, GAE and the critic's loss, beside verl's.
+
+They run on the largest default batch of batches.py. The correction truncates its weights at 2 and reads its statistics
+on the host. Its rival is verl's `compute_rollout_correction_weights`, which reports a similar set, and not the wrapper
+that adds perplexities. verl's GAE runs without its whitening, which ours does not do. The value loss is clipped, and is
+timed with its backward.
+"""
 
 from functools import partial
 from unittest import mock
@@ -16,10 +22,7 @@ CORRECTION, SEQUENCE_CORRECTION, GAE, VALUE_LOSS = (
 SECTION = Section(
     "Around the loss",
     """
-    These run on the largest default batch of [the loss](#the-loss). The correction truncates its weights at 2 and reads
-    its statistics on the host. Its rival is verl's `compute_rollout_correction_weights`, which reports a similar set,
-    and not the wrapper that adds perplexities. verl's GAE runs without its whitening, which ours does not do. The
-    value loss is clipped, and is timed with its backward.
+    These are `rollout_correction`, `gae` and `value_loss`. verl's GAE loops over the positions in Python.
     """,
     order=66,
     targets=[Target(CORRECTION, speed_over("verl"), at_least=10), Target(GAE, speed_over("verl"), at_least=30)],

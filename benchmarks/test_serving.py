@@ -1,4 +1,8 @@
-"""One Score request, beside a plain handler that takes the same scores from the model's full logits."""
+"""One Score request, beside a plain handler that takes the same scores from the model's full logits.
+
+The model is SmolLM2-135M-Instruct in float32, and an eighth of the request is the prompt. Both handlers give log-probs
+and entropy, and run the same backbone and the same product of the head. Memory is the peak above the loaded model.
+"""
 
 import pytest
 import torch
@@ -13,9 +17,7 @@ SCORE = f"Serving, {N_TOKENS:,} tokens"
 SECTION = Section(
     "Serving",
     """
-    This is one Score request to SmolLM2-135M-Instruct in float32, of which an eighth is the prompt. The rival is a
-    plain handler that takes the same log-probs and entropy from the completion's full logits, with no cache. Memory is
-    the peak above the loaded model. Both run the same backbone and the same product of the head, so the gain is mostly
+    This is one Score request to the 135M model, beside a plain handler that holds the full logits. The gain is mostly
     in memory.
     """,
     order=70,

@@ -1,4 +1,9 @@
-"""The log-probs of a top-k sampler's candidates, beside the route through `extra_ids`."""
+"""The log-probs of a top-k sampler's candidates, beside the route through `extra_ids`.
+
+The batch is the ragged one of test_head.py, and each token is one of its 20 candidates. The first rival scores them as
+`extra_ids` and normalises them again. The second takes an `[N, K, H]` tensor. All three return the whole gradient of
+the weight, and filling that is most of our time.
+"""
 
 from functools import partial
 
@@ -17,10 +22,8 @@ WHOLE = "through extra_ids"
 SECTION = Section(
     "The head over a support",
     """
-    This is `linear_logprobs` with `support_ids` and then the PPO loss, forward and backward, on the ragged batch.
-    Each token has 20 candidates, of which it is one. The first rival scores them over the whole vocabulary as
-    `extra_ids` and normalises them again. The second gathers their rows of the weight in torch, which takes an
-    `[N, K, H]` tensor. All three return the whole gradient of the weight, and filling that is most of our time.
+    This is `linear_logprobs` with `support_ids`, which scores only each token's candidates, and then the PPO loss. One
+    rival scores the whole vocabulary, and the other gathers the candidates' weights.
     """,
     order=35,
     targets=[Target(LABEL, speed_over(WHOLE), at_least=20)],

@@ -1,4 +1,15 @@
-"""Log-probs from logits, forward and backward: with the entropy, and under the PPO loss."""
+"""Log-probs from logits, forward and backward: with the entropy, and under the PPO loss.
+
+Memory includes the gradient. The floor is a copy of the logits into memory that is already mapped.
+
+The compiled rival is written for the compiler, with one exponential a logit and no gather. The large cases also compile
+the two ordinary forms. TRL is its `selective_log_softmax_and_entropy`, a Triton kernel on a GPU. verl is its
+`logprobs_from_logits`, which uses flash-attn where that is installed, and its entropy, compiled as its trainer does. On
+a CPU both take the softmax of bfloat16 logits in bfloat16, so they are less exact than the others.
+
+Liger's Triton GRPO loss goes from logits to the loss in one op. On a GPU it meets `token_logprobs` and `policy_loss`
+together, with PPO, ragged lengths and no entropy. The floor of that case only writes the gradient.
+"""
 
 from functools import partial
 
@@ -18,16 +29,9 @@ USUAL = "Log-probs, bfloat16 256×151,936"
 SECTION = Section(
     "Log-probs from logits",
     """
-    This is `token_logprobs` with the entropy, forward and backward through both. Memory includes the gradient, which
-    the form in place writes over the logits. The floor is a copy of the logits into memory that is already mapped.
-
-    The compiled rival is written for the compiler, with one exponential a logit and no gather. The large cases also
-    compile the two ordinary forms. TRL is its `selective_log_softmax_and_entropy`, a Triton kernel on a GPU. verl is
-    its `logprobs_from_logits`, which uses flash-attn where that is installed, and its entropy, compiled as its trainer
-    does. On a CPU both take the softmax of bfloat16 logits in bfloat16, so they are less exact than the others.
-
-    Liger's Triton GRPO loss goes from logits to the loss in one op. On a GPU it meets `token_logprobs` and
-    `policy_loss` together, with PPO, ragged lengths and no entropy. The floor of that case only writes the gradient.
+    This is `token_logprobs` with the entropy, on logits of tokens × vocabulary. In place, the gradient overwrites the
+    logits. The compiled rival is written to take only one exponential a logit. **TRL and verl are slow here because a
+    CPU cannot run their fused kernels.**
     """,
     order=40,
     targets=[
@@ -35,7 +39,7 @@ SECTION = Section(
         Target(USUAL, speed_over("compiled", of=IN_PLACE), at_least=8),
         Target(USUAL, time_over(COPY, of=IN_PLACE), at_most=2),
     ],
-    headlines=[Headline(USUAL, "Taking log-probs and entropy from 256×151,936 bfloat16 logits", ["TRL", "compiled"])],
+    headlines=[Headline([USUAL], "Taking log-probs from logits", {"compiled": "`torch.compile`"})],
 )
 compiled = partial(torch.compile, fullgraph=True, dynamic=False)
 

@@ -1,4 +1,7 @@
-"""The divergence over the sampler's top 20 tokens and the sampled one, beside the formula in torch."""
+"""The divergence over the sampler's top 20 tokens and the sampled one, beside the formula in torch.
+
+The inputs are float32, and the floor sums each of them.
+"""
 
 from functools import partial
 
@@ -18,12 +21,11 @@ def label(metric, n_tokens):
 
 
 SECTION = Section(
-    "Top-K divergence",
+    "Masks and statistics",
     """
-    This is `topk_divergence` over the sampler's top 20 tokens and the sampled one, in float32, beside its formula in
-    torch. The floor sums each input.
+    Top-K is `topk_divergence` over 21 log-probs a token.
     """,
-    order=45,
+    order=61,
     targets=[Target(label(metric, N_TOKENS), speed_over("compiled"), at_least=1.5) for metric in ("tv", "kl")],
 )
 

@@ -1,4 +1,9 @@
-"""A whole optimiser step on fixed rollouts, beside stock TRL's."""
+"""A whole optimiser step on fixed rollouts, beside stock TRL's.
+
+The batches are those of test_model.py, and there is no activation checkpointing. Each trainer cuts a batch into two
+micro-batches in its own way, and the two must give the same gradient norm. Memory is the peak above the weights and the
+optimiser's state, so it includes the gradients.
+"""
 
 from functools import partial
 
@@ -21,13 +26,12 @@ def label_of(batch, dtype):
 SECTION = Section(
     "A TRL step",
     """
-    This is one AdamW step of SmolLM2-135M-Instruct with TRL's default loss, without generation or activation
-    checkpointing. The batches are those of [a whole model](#a-whole-model): four groups of four ragged rollouts, one
-    group with zero advantage. Each trainer cuts them into two micro-batches in its own way, and the two must give the
-    same gradient norm. Memory is the peak above the weights and the optimiser's state, so it includes the gradients.
+    This is one GRPO step of SmolLM2-135M-Instruct with AdamW and TRL's default loss, without generation. A batch is
+    four groups of four rollouts, and one group has zero advantage. Completions have 16 to 64 tokens, after a short
+    prompt of 32 or a long one of 128. Branching turns are conversations that share their first turns.
 
-    On a CPU, TRL's head also scores the prompts and the padding, which it leaves out on a GPU. Generation takes as long
-    in both trainers, so a run that spends much of its time there gains less.
+    **Part of this gain comes from the CPU.** Without its Triton kernels, TRL's head is slow and also scores the prompts
+    and the padding.
     """,
     order=10,
     targets=[
@@ -40,9 +44,11 @@ SECTION = Section(
         )
     ],
     headlines=[
-        Headline(label_of(batch, dtype), f"A {dtype} GRPO optimiser step of SmolLM2-135M with {size} prompts", ["TRL"])
-        for dtype in SPEEDS
-        for batch, size in ((SHORT, "short"), (LONG, "long"))
+        Headline(
+            [label_of(batch, dtype) for dtype in SPEEDS for batch in (SHORT, LONG, TURNS)],
+            "A whole GRPO training step",
+            {"TRL": "stock TRL"},
+        )
     ],
 )
 

@@ -1,4 +1,17 @@
-"""An actor's update through verl's own worker, with our engine beside verl's."""
+"""An actor's update through verl's own worker, with our engine beside verl's.
+
+The update is one AdamW step of SmolLM2-135M-Instruct by `TrainingWorker`, with FSDP2 on one rank, float32 and verl's
+default gradient checkpointing. The batches are those of test_model.py, each in one micro-batch. All contenders must
+give the same gradient norm.
+
+The rival is verl's engine on a padded batch. verl's default is a padding-free row, but without FlashAttention that row
+attends under a mask of its whole length, which is slow only because this is a CPU. For the same reason verl takes its
+log-probs row by row here. `--large` adds the padding-free row and verl's own fused head, both of which hold fewer
+logits than the padded batch.
+
+Memory is the peak above the weights and the optimiser's state. It includes the gradients and FSDP's copies of them,
+which no head can save.
+"""
 
 import contextlib
 from functools import partial
@@ -28,17 +41,9 @@ RIVALS = {
 SECTION = Section(
     "A verl update",
     """
-    This is one AdamW update of SmolLM2-135M-Instruct by verl's `TrainingWorker`, with DPPO, FSDP2 on one rank, float32
-    and verl's default gradient checkpointing. The batches are those of the whole model, each in one micro-batch. All
-    contenders must give the same gradient norm.
-
-    The rival is verl's engine on a padded batch. verl's default is a padding-free row, but without FlashAttention that
-    row attends under a mask of its whole length, which is slow only because this is a CPU. For the same reason verl
-    takes its log-probs row by row here, so expect a smaller ratio on a GPU. `--large` adds the padding-free row and
-    verl's own fused head, both of which hold fewer logits than the padded batch.
-
-    Memory is the peak above the weights and the optimiser's state. It includes the gradients and FSDP's copies of them,
-    which no head can save. With short prompts those are most of the peak, so little or no memory is gained there.
+    This is one DPPO update of the same model by verl's own worker, on a padded batch. **Expect a smaller gain on a
+    GPU**, where verl skips the padding with FlashAttention and has faster log-probs. With short prompts the gradients
+    are most of the peak, so little or no memory is saved.
     """,
     order=16,
     targets=[
@@ -46,7 +51,7 @@ SECTION = Section(
         for case in CASES
         for target in (Target(case, speed_over("verl"), at_least=1.3), Target(case, memory_share(PADDED), at_most=70))
     ],
-    headlines=[Headline(DEFAULT, "A verl actor's update of SmolLM2-135M with long prompts", [PADDED])],
+    headlines=[Headline([*CASES], "A whole actor update", {PADDED: "verl's padded engine"})],
 )
 
 

@@ -6,12 +6,13 @@ from functools import partial
 import pytest
 import torch
 
-from benchmarks.harness import contest, machine, page, results
+from benchmarks.harness import contest, machine, page, results, verdicts
 from benchmarks.harness.contest import Case, Contender, floor, ours, rival
 from benchmarks.harness.results import OURS, Figures, Result, Results
 from benchmarks.harness.section import Headline, Section, Target, counted, memory_share, speed_over, time_over
 
-TEMPLATE = "".join(f"<!-- generated: {name} -->\n<!-- end -->\n" for name in ("gains", "headlines", "sections"))
+REGIONS = "gains", "headlines", "sections", "targets"
+TEMPLATE = "".join(f"<!-- generated: {name} -->\n<!-- end -->\n" for name in REGIONS)
 
 
 @pytest.fixture
@@ -40,7 +41,9 @@ def loss_result(compiled_seconds, floor_seconds=0.001):
 
 
 def judged(target, result, quick=False):
-    table = page.targets({"toy": Section("Toy", "", 1, [target])}, Results("", quick, {"toy": {"loss": result}}))
+    table = verdicts.every_target(
+        {"toy": Section("Toy", "", 1, [target])}, Results("", quick, {"toy": {"loss": result}})
+    )
     return table.splitlines()[2].split(" | ", 2)[2]
 
 
@@ -136,24 +139,53 @@ def test_the_page_is_built_from_several_runs_on_one_machine(tmp_path):
     assert not results.can_join(tmp_path, Results("a GPU"))
     assert not results.can_join(tmp_path, Results("a CPU", quick=True))
 
-    section = Section("The loss", "Its text.", 1, headlines=[Headline("loss", "A loss", ["verl", "compiled"])])
-    text = page.fill(TEMPLATE, {"toy": section}, results.read(tmp_path))
+    headline = Headline(["loss", "head"], "A loss", {"verl": "verl", "compiled": "the compiler"})
+    text = page.fill(TEMPLATE, {"toy": Section("The loss", "Its text.", 1, [], [headline])}, results.read(tmp_path))
     for expected in (
-        "- [A loss](#the-loss) takes 2.00 ms ±1%, which is 6.00× ±3% the speed of `torch.compile`. It needs 3 MB",
-        "| [A loss](docs/benchmarks.md#the-loss) | 6.00× ±3% over `torch.compile` | 3 MB; `torch.compile` needs 9 MB |",
-        "| compiled | 12.0 ms ±2%, 3 calls<br>6.00× ±3%<br>9 MB |",
+        "- [A loss](#the-loss) takes 17% of the time and 33% of the memory that the compiler needs.",
+        "| [A loss](docs/benchmarks.md#the-loss) | the compiler | 6.0× | 33% |",
+        "| rlkernels | **2.00 ms ±1%**, 3 MB |",
+        "| compiled | 6.00× ±3%, 9 MB |",
         "| verl | verl is not installed |",
-        "*head* was not measured: it needs a GPU.",
+        "| our time over one pass | 2.00× ±1% |",
     ):
         assert expected in text
 
 
-def test_the_published_pages_show_the_published_results():
+def test_a_headline_spans_its_cases_and_files_of_one_title_share_a_table():
+    headline = Headline(["slow", "fast"], "A loss", {"compiled": "the compiler"})
+    shown = {"a": Section("Toy", "One.", 1, [], [headline]), "b": Section("Toy", "Two.", 2)}
+    files = {"a": {"fast": loss_result(0.008), "slow": loss_result(0.004)}, "b": {"mask": loss_result(0.1)}}
+    text = page.fill(TEMPLATE, shown, Results(files=files))
+    assert "takes 25–50% of the time" in text and "| 2.0–4.0× | 33% |" in text
+    assert "## Toy\n\nOne.\n\nTwo.\n\n|  | fast | slow | mask |" in text
+
+
+def test_the_page_names_every_target_that_was_not_met():
+    cases = {"gpu": Result(note="it needs a GPU"), "met": loss_result(0.012), "near": loss_result(0.008)}
+    cases |= {"bad": loss_result(0.005), "worse": loss_result(0.004)}
+    targets = [Target(case, speed_over("compiled"), at_least=3, aim=5) for case in (*cases, "large")]
+    targets.append(Target("met", speed_over("verl"), at_least=2))
+    shown, measured = {"toy": Section("Toy", "", 1, targets)}, Results(files={"toy": cases})
+    assert verdicts.tally(shown, measured).endswith("we met 2, **missed 2** and did not measure 3.")
+    lines = verdicts.shortfalls(shown, measured).splitlines()
+    assert [line for line in lines if line.startswith(("**", "| speed"))] == [
+        "**Missed targets:**",
+        "| speed over compiled, at least 3× | bad: **2.50× ±3%**; worse: **2.00× ±3%** |",
+        "**Missed aims**, where the target itself was met:",
+        "| speed over compiled, at least 5× | near: **4.00× ±3%** |",
+        "**Not measured**, because it needs a GPU:",
+        "| speed over compiled, at least 3× | gpu |",
+        "**Not measured**, because the run left the case out:",
+        "| speed over compiled, at least 3× | large |",
+        "**Not measured**, because a contender gave no figure:",
+        "| speed over verl, at least 2× | met |",
+    ]
+
+
+@pytest.mark.parametrize("path", [page.README, page.DOCS / page.PAGE], ids=lambda path: path.name)
+def test_the_published_pages_show_the_published_results(path):
     published = results.read(page.DOCS)
-    shown = page.sections(path.stem for path in page.ROOT.glob("benchmarks/test_*.py"))
+    shown, text = page.shown_in(page.DOCS, published), path.read_text(encoding="utf-8")
     assert set(published.files) <= set(shown)
-    readme, text = (path.read_text(encoding="utf-8") for path in (page.README, page.DOCS / page.PAGE))
-    assert page.fill(readme, shown, published) == readme
-    # A benchmark that was added since the last run is not on the page yet.
-    expected = page.fill(text, {file: shown[file] for file in shown if file in published.files}, published)
-    assert set(expected.splitlines()) <= set(text.splitlines())
+    assert page.fill(text, shown, published) == text, "run python -m benchmarks.harness.page"

@@ -1,4 +1,22 @@
-"""The device under test: its name, its clock and its memory."""
+"""The device under test: its name, its clock and its memory.
+
+A run takes the GPU if torch sees one, and `CUDA_VISIBLE_DEVICES=` hides it. On a GPU, each call starts on an idle
+device and ends when the device has finished, so launches count.
+
+Memory is the peak of a call above what was held before it: resident memory on Linux, and torch's allocator on a GPU.
+Where every call starts with no free pages, the figure is the largest of all calls.
+
+Page faults can cost more than the work, so a run fixes glibc's thresholds where a long process ends up. Blocks of up to
+32 MiB are then reused without faults, and larger ones are fresh on every call. In cases with such large tensors, and in
+whole steps, every call starts with no free pages to reuse. A page that a virtual machine has handed to its host is far
+dearer still. So before a contender that is known to need much memory, as much is touched and freed, as the last step of
+a training loop would have done.
+
+To hold a CPU with AVX-512 to AVX2, limit the rivals as well as our kernels. Set `RLKERNELS_CPU_ISA` and
+`ATEN_CPU_CAPABILITY` to `avx2`, `ONEDNN_MAX_CPU_ISA` and `MKL_ENABLE_INSTRUCTIONS` to `AVX2`, and
+`TORCHINDUCTOR_CPP_MARCH` to `x86-64-v3`. Name NumPy's AVX-512 features in `NPY_DISABLE_CPU_FEATURES`, point
+`TORCHINDUCTOR_CACHE_DIR` at an empty folder, and leave out the bfloat16 heads and steps.
+"""
 
 import ctypes
 import functools
@@ -42,7 +60,7 @@ def has_bfloat16_products() -> bool:
 
 def describe() -> str:
     features = torch.backends.cpu.get_cpu_capability() + (", bfloat16" if has_bfloat16_products() else "")
-    cpu = f"{_cpu().get('brand_raw', platform.machine())} ({features}), threads: {torch.get_num_threads()}"
+    cpu = f"a {torch.get_num_threads()}-thread {_cpu().get('brand_raw', platform.machine())} CPU ({features})"
     installed = [f"{name} {found.version}" for name in _PACKAGES for found in [*metadata.distributions(name=name)][:1]]
     overrides = [f"{key}={os.environ[key]}" for key in ("RLKERNELS_BACKEND", "RLKERNELS_CPU_ISA") if os.getenv(key)]
     return "; ".join([torch.cuda.get_device_name() if ON_GPU else cpu, ", ".join(installed), *overrides])

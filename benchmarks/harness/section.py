@@ -1,10 +1,12 @@
 """What a benchmark file declares as its `SECTION`: its text, its targets and its headlines. Cases go by their label."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass
 from typing import NamedTuple
 
 from benchmarks.harness.results import Result, Value, ratio
+
+MET, AIM_MISSED, MISSED = "met", "met; **aim missed**", "**missed**"
 
 
 class Measure(NamedTuple):
@@ -71,28 +73,37 @@ class Target:
     aim: float | None = None  # a harder bound beyond the required one
 
     def __str__(self) -> str:
-        bound = f"at most {self.at_most:g}" if self.at_least is None else f"at least {self.at_least:g}"
-        return bound + self.measure.unit + (f", aim {self.aim:g}{self.measure.unit}" if self.aim else "")
+        return self._bound() + (f", aim {self.aim:g}{self.measure.unit}" if self.aim else "")
+
+    def demand(self, aim: bool = False) -> str:
+        """The quantity with its required bound, or else with its aim."""
+        return f"{self.measure.words}, {self._bound(aim)}"
+
+    def _bound(self, aim: bool = False) -> str:
+        words, required = ("at most", self.at_most) if self.at_least is None else ("at least", self.at_least)
+        return f"{words} {self.aim if aim else required:g}{self.measure.unit}"
 
     def verdict(self, value: Value) -> str:
         sign, bound = (-1, self.at_most) if self.at_least is None else (1, self.at_least)
         if sign * (value.number - bound) < 0:
-            return "**missed**"
-        return "met; **aim missed**" if self.aim and sign * (value.number - self.aim) < 0 else "met"
+            return MISSED
+        return AIM_MISSED if self.aim and sign * (value.number - self.aim) < 0 else MET
 
 
 class Headline(NamedTuple):
-    """A row of the README's table, and a paragraph at the top of the page."""
+    """A row of the README's table, and a sentence at the top of the page."""
 
-    case: str
-    work: str  # the subject of a sentence that goes on with "takes 2 ms"
-    rivals: Sequence[str]  # starts of names; memory is compared with the first
-    of: str | None = None
+    cases: Sequence[str]  # the figures span those of them that were measured
+    work: str  # the subject of a sentence that goes on with "takes 40% of the time"
+    rivals: Mapping[str, str]  # from the start of a contender's name to its name in that sentence
 
 
 class Section(NamedTuple):
-    title: str
-    text: str
+    title: str  # files with the same title share a heading and a table
+    text: str  # what a reader needs for the table; the finer points go in the file's docstring
     order: int  # whole steps come first, at about 10; the head is at 30, and the per-token ops are at about 50
     targets: Sequence[Target] = ()
     headlines: Sequence[Headline] = ()
+
+
+Sections = dict[str, Section]  # by the file's stem
