@@ -20,8 +20,12 @@ def weighted_score(token: Token, low: float, high: float) -> Term:
 class ScoreCentering(Objective):
     """A token's importance-weighted score, less its expectation under the sampler (arXiv 2609.20807).
 
-    Ratios outside [low, high] count as 0 on both sides. The expectation is over the sampler's top K, so this is an
-    objective of `linear_policy_loss` and `model_policy_loss`, with `top_ids` and `top_logprobs`.
+    The expectation is exact over the sampler's top K, and takes all other tokens as one. The gradient reaches the
+    log-probs of those K too, so this is an objective of `linear_policy_loss` and `model_policy_loss` only, with
+    `top_ids` and `top_logprobs`.
+
+    A ratio below `low` or above `high` counts as 0, in the score and in its expectation. The statistics count such a
+    sampled token as clipped.
     """
 
     low: float = 0.5

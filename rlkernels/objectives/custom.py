@@ -95,12 +95,40 @@ def custom_objective(function: Callable[Concatenate[Token, P], Term | Tensor]) -
 
         rk.policy_loss(logprobs, old_logprobs, advantages, mask, objective=ipo(delta=0.2))
 
+    The objective works in every loss function and under `torch.compile`, and it pickles as its function would. On a
+    CPU it needs no compiler. The function is traced at its first use, so a later change to a global or an enclosing
+    variable does not reach the kernels.
+
     Args:
-        function: returns the loss, alone or in a `Term`. Its first argument has `logprob`, `old_logprob`, `prob`,
-            `old_prob`, `log_ratio`, `ratio`, `advantage`, `inputs["name"]`, and the methods `sequence_sum`,
-            `sequence_mean` and `sequence_max`. Its other arguments are the constructor's. A number among them may
-            change at no cost; the function is traced once for each value of a flag, a string or None.
-            docs/objectives.md lists the ops that it may use.
+        function: returns the loss, alone or in a `Term`. Its first argument is the token, and its other arguments are
+            the constructor's.
+
+    The token:
+        `logprob`, `prob`, `log_ratio` and `ratio` have a gradient. The log-ratio is clamped to ±20. `old_logprob`,
+        `old_prob` and `advantage` are constants.
+
+        `inputs["name"]` is a constant from the loss's `inputs`, which must hold exactly the names that are read, up to
+        eight. A live token with a NaN input has a NaN loss, and adds nothing to its sequence's sum, mean or maximum.
+
+        `sequence_sum(x)`, `sequence_mean(x)` and `sequence_max(x)` have no gradient, and each call costs one more pass
+        over the tokens. To give a mean its gradient, write `token.sequence_mean(x) + (x - x.detach())` and use the
+        reduction `seq-mean-token-mean`.
+
+    The parameters:
+        A number arrives as a float32 tensor, so use torch on it and not `math` or `if`. It may change at no cost.
+
+        True, False, a string, None, and an integer whose parameter is annotated `int` arrive as themselves. They may
+        decide an `if` or be an exponent, and the function is traced once for each value.
+
+    The ops, as operators, methods or torch's functions:
+        Arithmetic: `+`, `-`, `*`, `/`, whole powers, `abs`, `sign`, `sqrt`, `square` and `reciprocal`.
+        Exponentials: `exp`, `log` and `sigmoid`, in the exact forms that have the same bits on every backend.
+        Choices: `clamp`, `minimum`, `maximum`, `where` and `masked_fill`.
+        Conditions: the six comparisons, `&`, `|` and `~`. A condition counts as 0 or 1, and an input may serve as one.
+        Constants: numbers, `zeros_like`, `ones_like`, `full_like`, `detach`, and a `torch.no_grad()` block.
+
+        Gradients are torch's: `minimum` and `maximum` share the gradient at a tie, and `clamp` passes it on at a bound.
+        The function and its derivative together may take up to 512 steps. A loss with no gradient at all is refused.
     """
     if not inspect.isfunction(function):
         raise TypeError(f"function must be a Python function; got {type(function).__name__}")

@@ -28,7 +28,9 @@ def _check_band(low: float, high: float) -> None:
 def GMPO(token: Token, epsilon: float = 0.4, epsilon_high: float | None = None) -> Term:
     """The geometric mean of a sequence's ratios, each clipped as a log-ratio (arXiv 2507.20673; verl's `geo_mean`).
 
-    `epsilon_high` defaults to `epsilon`. The paper's loss has the reduction `"seq-mean-token-mean"`.
+    A token is clipped if A > 0 and ln r > `epsilon_high`, which defaults to `epsilon`, or if A < 0 and
+    ln r < −`epsilon`. Its log-ratio is then held at that bound. With one advantage for each sequence and the reduction
+    `"seq-mean-token-mean"`, the loss and its gradient are those of −A times the geometric mean, as in the paper.
     """
     low, high = -epsilon, epsilon if epsilon_high is None else epsilon_high
     above = (token.advantage > 0) & (token.log_ratio > high)
@@ -44,7 +46,11 @@ def GMPO(token: Token, epsilon: float = 0.4, epsilon_high: float | None = None) 
 def IPO(token: Token, delta: float = 0.3, kappa: float = 1e-3) -> Term:
     """Drops a token whose probability has moved by more than `delta`, and adds `kappa` times the squared log-ratio.
 
-    It is the `ipo` loss of prime-rl (github.com/PrimeIntellect-ai/prime-rl, src/prime_rl/trainer/rl/loss.py).
+    The loss is kappa·(ln r)² − A·r. If |p − q| > delta, the token counts as clipped and loses the second term, whatever
+    the sign of its advantage.
+
+    It is the `ipo` loss of prime-rl (github.com/PrimeIntellect-ai/prime-rl, src/prime_rl/trainer/rl/loss.py), which
+    has changed between versions. This is the form with no cap on r, whose parameters are `ipo_threshold` and `kl_tau`.
     """
     outside = (token.prob - token.old_prob).abs() > delta
     gain = torch.where(outside, 0.0, token.advantage * token.ratio)
@@ -54,7 +60,11 @@ def IPO(token: Token, delta: float = 0.3, kappa: float = 1e-3) -> Term:
 @checked_by(lambda delta: check_number("delta", delta))
 @custom_objective
 def DRPO(token: Token, delta: float = 12.5) -> Term:
-    """A quadratic penalty in place of DPPO's mask, which balances the gain where |p − q| = δ (arXiv 2606.09821)."""
+    """A quadratic penalty in place of DPPO's mask (arXiv 2606.09821). No token counts as clipped.
+
+    The loss is −A·r + |A|·q·(r − 1)² / (2·delta). A token's gradient falls to zero where it has moved by `delta` in the
+    direction of its advantage, and points back beyond that. The default is that of the authors' code.
+    """
     penalty = token.advantage.abs() * token.old_prob * (token.ratio - 1) ** 2 * (0.5 / delta)
     return Term(penalty - token.advantage * token.ratio)
 

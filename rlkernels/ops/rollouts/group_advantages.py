@@ -20,14 +20,17 @@ def group_advantages(
     """Each rollout's reward against those of the other rollouts of its prompt. The result carries no gradient.
 
     The defaults are GRPO's (arXiv 2402.03300). A group of equal rewards, a group of one and a NaN reward get exactly 0,
-    and a NaN is left out of every mean and standard deviation.
+    and a NaN is left out of every mean and standard deviation. verl differs for a group of one, whose reward it keeps.
+
+    This is plain torch in float64. With a tensor of ids, it never waits for a GPU.
 
     Args:
         rewards: `[B]`, one a rollout.
         group_ids: equal for the rollouts of one prompt, in any order: an integer tensor, or labels such as strings.
         baseline: the `mean` of the group, or `leave-one-out`, that of its other rollouts (arXiv 2402.14740).
         scale: divide by the sample standard deviation of the `group` or of the `batch`, or by `none`, as Dr. GRPO does.
-        eps: added to that standard deviation.
+            These are the values of TRL's `scale_rewards`.
+        eps: added to that standard deviation. The default is verl's, and TRL's is 1e-4.
     """
     check_tensor("rewards", rewards, REAL_DTYPES)
     if rewards.dim() != 1:

@@ -65,7 +65,21 @@ _COUNTS = {name: count_of(name) for name in ("n_loss_tokens", "n_nonfinite", "n_
 
 
 class CorrectionStats(_Totals):
-    """How far the sampler is from the trainer, and what the correction cut. Means leave out non-finite tokens."""
+    """How far the sampler is from the trainer, and what the correction cut.
+
+    Each figure is a key of `to_dict()` and an attribute. Means and fractions leave out non-finite tokens.
+
+    Attributes:
+        n_loss_tokens, n_sequences: the live tokens before any rejection, and the sequences that have one.
+        n_nonfinite: the live tokens that have no log-ratio.
+        n_below, n_above, below_fraction, above_fraction: the tokens that were cut on each side. A sequence that is cut
+            counts all its tokens, and counts them as above if it is out on both sides.
+        n_cut_sequences, cut_sequence_fraction: the sequences with a token that was cut.
+        weight_mean, sequence_weight_mean: the mean of the returned weights, and the mean of each sequence's mean.
+        effective_sample_size: (Σw)² / (n·Σw²) over the n weights. It is 1 if all are equal, and small if few dominate.
+        ratio_min, ratio_max: the extremes of the weights before the bounds act.
+        log_ratio_mean, approx_kl: the means over tokens of ln r and of r − 1 − ln r.
+    """
 
     _FIELDS, _N_SUMS = CORRECTION_FIELDS, len(CORRECTION_SUMS)
     _FIGURES: ClassVar = {
@@ -89,7 +103,12 @@ _CLIPPED = ("n_clipped_pos_adv", "n_clipped_neg_adv", "n_clipped_zero_adv")
 
 
 class ValueStats(_Totals):
-    """How often the clip held the critic back. The fraction leaves out non-finite tokens."""
+    """How often the clip held the critic back. Each figure is a key of `to_dict()` and an attribute.
+
+    Attributes:
+        n_loss_tokens, n_sequences, n_nonfinite: as in `LossStats`.
+        n_clipped, clip_fraction: the clipped tokens, and their share of the live tokens that are finite.
+    """
 
     _FIELDS, _N_SUMS = LOSS_FIELDS, len(LOSS_FIELDS)
     _FIGURES: ClassVar = {

@@ -26,6 +26,9 @@ def dppo_mask(
     """True where a token is live and DPPO does not block it. The arguments are those of `policy_loss`.
 
     A zero advantage is judged like a negative one. A token with a NaN input is kept, so that the NaN reaches the loss.
+
+    To take the mask against one set of old log-probs and the ratio against another, pass the mask as `weights` to a
+    loss with `DPPO(delta=math.inf)`.
     """
     tokens = gather_tokens(logprobs, old_logprobs, advantages, mask, divergence=divergence)
     check_instance("objective", objective, DPPO, "DPPO()")

@@ -39,8 +39,17 @@ def drift_stats(
 ) -> DriftStats:
     """How far the probabilities of the live tokens have moved, and which of them `dppo` and `ppo` would stop.
 
-    The tensors are those of `policy_loss`. Without `advantages` every advantage is 0, so no token counts as stopped.
-    `quantiles` are levels in [0, 1] of |p − q|, and are exact.
+    `DriftStats` describes the result. The op takes one float32 of memory for each token.
+
+    Args:
+        advantages: without them every advantage is 0, so no token counts as blocked or clipped.
+        dppo: the settings by which a token counts as blocked.
+        ppo: the settings by which a token counts as clipped.
+        quantiles: up to 128 levels from 0 to 1. The quantiles of |p − q| are exact at any size, and are interpolated
+            like those of `torch.quantile`. The level 0.999 gives the key `policy_drift_abs_p_q99.9`.
+        divergence: pass it if your loss got one, so that both count the same tokens as blocked.
+
+    The other arguments are those of `policy_loss`.
     """
     tokens = drift_tokens(logprobs, old_logprobs, advantages, mask, divergence, cu_seqlens)
     levels = checked_quantiles(quantiles)

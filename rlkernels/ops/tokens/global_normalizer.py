@@ -21,7 +21,10 @@ def global_normalizer(
     group: "collectives.Group | None" = None,
     averaged: bool = True,
 ) -> Tensor:
-    """The `normalizer` with which the micro-batches of all ranks give the whole batch's gradient, as a 0-d tensor.
+    """The `normalizer` with which the micro-batches of all ranks give the whole batch's gradient.
+
+    It is a 0-d float64 tensor that holds what `reduction` divides by, counted over all ranks with one all-gather. The
+    whole batch's loss is then the mean over the ranks of each one's summed losses, or their sum if not `averaged`.
 
     Args:
         masks: the mask of each of this rank's micro-batches in one optimizer step, or just one mask.
@@ -29,7 +32,9 @@ def global_normalizer(
         cu_seqlens: for packed masks, the offsets of each.
         group: the ranks that hold different sequences. Each must call this, even with no masks. By default this
             process alone.
-        averaged: whether the ranks' gradients will be averaged, as by DDP and FSDP2, and not summed.
+        averaged: whether the ranks' gradients will be averaged, as by DDP and FSDP2, and not summed. If so, the count
+            is divided by the number of ranks. On CPUs with torch 2.8, FSDP2 sums by mistake unless each module is
+            given `set_force_sum_reduction_for_comms(True)`.
     """
     check_choice("reduction", reduction, [name for name, rule in REDUCTIONS.items() if not rule.per_token])
     check_flag("averaged", averaged)

@@ -13,7 +13,10 @@ from rlkernels.results import LOSS_FIELDS, LossStats
 def merge_loss_stats(stats: LossStats | Iterable[LossStats], *, group: "collectives.Group | None" = None) -> LossStats:
     """The statistics of several calls of `policy_loss` as those of one call on all their tokens.
 
-    With `group`, every rank must call it, even with no statistics, and each gets the same result.
+    Args:
+        stats: any number of `LossStats`. They must all have a KL penalty, or all have none.
+        group: also merges over these ranks, with one all-gather. Every rank must call it, even with no statistics,
+            and each gets the same result.
     """
     parts = list(stats) if isinstance(stats, Iterable) else [stats]
     for part in parts:

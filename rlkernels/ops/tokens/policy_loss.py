@@ -44,21 +44,47 @@ def policy_loss(
 ) -> PolicyLoss:
     """The policy loss and its statistics in one pass. Only `logprobs` gets a gradient.
 
+    A live token's term is `weights · objective + kl_penalty.coef · KL estimate`, and `reduction` turns the terms into
+    the loss. A masked token has no effect even if it holds a NaN, and its gradient is exactly 0.
+
     Args:
         logprobs: `[B, T]`, or `[N]` for one sequence. Sequences packed by `cu_seqlens` are `[N]` or `[1, N]`.
-        old_logprobs: those of the policy that sampled the tokens. `Reinforce` does without them.
-        advantages: one a token or one a sequence.
-        mask: non-zero where a token is live. Values under the mask have no effect.
+        old_logprobs: those of the policy that sampled the tokens. With `Reinforce` it may be None.
+        advantages: one for each token, or one for each sequence as `[B]` or `[B, 1]`. If a packed batch has as many
+            sequences as tokens, `[N]` means one for each token.
+        mask: non-zero where a token is live. By default every token is.
         objective: `DPPO()`, `PPO()` or another objective, such as one from `custom_objective`.
-        reduction: `token-mean`, `token-sum`, `seq-mean-token-mean`, `seq-mean-token-sum` or `none`.
-        normalizer: replaces what the reduction divides by, so that parts of a batch add up to the whole.
-        weights: multiply the policy term, one a token or one a sequence. They change no count.
-        divergence: replaces DPPO's binary divergence.
+        reduction: `token-mean` divides the sum of the terms by the live tokens, and `token-sum` by 1.
+            `seq-mean-token-mean` and `seq-mean-token-sum` add up each sequence's mean or sum, and divide by the
+            sequences that have a live token. `none` returns the terms.
+        normalizer: a number or a 0-d tensor that replaces that divisor, so that parts of a batch add up to the whole.
+            See `global_normalizer`. A divisor of 0 gives a loss of 0 and zero gradients.
+        weights: multiply the objective, and are shaped as `advantages` may be. Even a weight of 0 changes no count.
+        divergence: replaces the one that DPPO would compute for each token. See `topk_divergence`.
         ref_logprobs: those of the reference policy, for `kl_penalty`.
-        kl_penalty: adds a KL term to each token.
-        cu_seqlens: `[sequences + 1]` offsets into packed tokens.
-        inputs: what a custom objective reads as `token.inputs["name"]`, one a token or one a sequence.
+        kl_penalty: a `KLPenalty`. It needs `ref_logprobs`, unless its coefficient is 0.
+        cu_seqlens: `[sequences + 1]` offsets into packed tokens, in int32 or int64.
+        inputs: what a custom objective reads as `token.inputs["name"]`, each shaped as `advantages` may be.
         backend: `cpu`, `triton` or `reference`; by default the fastest for the device.
+
+    Returns:
+        `(loss, stats)`. `LossStats` describes the statistics.
+
+    Precision and memory:
+        Tensors may have any strides, and are not copied. The dtype of `logprobs` sets the precision for all inputs.
+        Half precision gives a float32 loss, and a gradient in its own dtype. float64 runs on the reference.
+
+        One float32 for each token is kept for the backward. It becomes the gradient, unless the graph is retained or
+        the input is in half precision. The sums take about 100 bytes for each sequence and each 1,024 tokens.
+
+    Non-finite values:
+        A live token's term and gradient are NaN if any of its inputs is NaN, a log-prob is +inf, its advantage or
+        weight is infinite, or both sides of a log-ratio are −inf. An old or reference log-prob of −inf acts like a very
+        low one, except in `DRO`, whose penalty is then infinite.
+
+        On a GPU, two mistakes give a NaN loss and no error, because a check would mean waiting. They are a `normalizer`
+        tensor that is negative or not finite, and `cu_seqlens` that are out of order. After the second,
+        `stats.to_dict()` raises. Neither makes a kernel read out of bounds.
     """
     anchor = logprobs if old_logprobs is None and isinstance(objective, Reinforce) else old_logprobs
     inputs = read_by(objective, inputs)

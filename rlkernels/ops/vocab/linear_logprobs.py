@@ -53,7 +53,13 @@ def linear_logprobs(
 ) -> TokenScores:
     """`token_logprobs(F.linear(hidden, weight, bias), ...)` without the logits tensor.
 
-    The forward multiplies live rows only, and the backward only rows whose incoming gradient is not zero.
+    It computes one tile of the logits at a time, and computes it again in the backward. The forward multiplies live
+    rows only, and the backward only rows whose incoming gradient is not zero. A frozen head costs neither memory nor a
+    product for its gradient, and a head may be tied to the embedding.
+
+    torch does the matrix products, so a row's last bits may depend on its batch. A CPU without half-precision matrix
+    instructions widens the tiles to float32, which is exact. On one that has them, torch rounds each tile's product to
+    half precision before it joins the sum.
 
     Args:
         hidden: `[..., H]`, with any strides.
@@ -62,13 +68,29 @@ def linear_logprobs(
         logits_dtype: what the logits are rounded to. By default the dtype that `F.linear` would give, autocast
             included; `torch.float32` leaves them unrounded, and lets `hidden` and `weight` differ in dtype.
         support_ids: as in `token_logprobs`. Only those rows of the weight are multiplied, and the host never waits.
+            The weight's gradient is still dense, and has the same bits in every run. Four bytes for each candidate are
+            kept for the backward.
         inplace_backward: does nothing. The only logits are tiles, which are always overwritten.
-        sync_free: multiply every row, so that the host never waits for a GPU to count the rows that matter.
-        scratch_bytes: the most memory for tiles and sums: by default 512 MB on a CPU and 2 GB on a GPU.
+        sync_free: multiply every row, so that the host never waits for a GPU to count the rows that matter. Masked
+            rows still have no effect. It cannot be combined with a sharded vocabulary.
+        scratch_bytes: the most memory for tiles and float32 sums: by default 512 MB on a CPU and 2 GB on a GPU. Rows
+            whose sums do not fit are computed once more. With `support_ids`, it bounds the sorting of the ids.
         group: ranks with the same tokens and hidden states, whose `weight` and `bias` are shards of the vocabulary in
-            rank order. Ids are global. A DTensor head is gathered, unless `group` or a DTensor `hidden` covers it.
+            rank order, of any sizes. Ids are global. The gradient of `hidden` is summed over the ranks in float32. The
+            ranks compare their ids and options, but not the values of `hidden` or of the incoming gradient.
 
-    The other arguments are those of `token_logprobs`.
+    The other arguments and the result are those of `token_logprobs`.
+
+    DTensor heads:
+        The scores are plain tensors, and each gradient has the placements of its parameter. The vocabulary stays
+        sharded over `group`, or over the mesh of a DTensor `hidden`, which is gathered first if it is sharded itself.
+        On every other dimension of its mesh, the head is gathered and its gradient is averaged, as by FSDP2. With torch
+        2.8, a head that is sharded both ways is gathered whole on its way to the tensor-parallel shard.
+
+        Under FSDP2, a head is still sharded if it has a `fully_shard` of its own, and after a `forward` that reshards.
+        It is then gathered for each call and kept until the backward, and its gradient is reduced in every backward.
+        `MixedPrecisionPolicy`, `set_gradient_divide_factor` and `set_requires_gradient_sync` do not reach it. Pass
+        `weight.to(hidden.dtype)` to gather it in half precision.
     """
     if is_dtensor(hidden) or is_dtensor(weight) or is_dtensor(bias):
         hidden, weight, bias, group = dtensors.local_head(hidden, weight, bias, group)

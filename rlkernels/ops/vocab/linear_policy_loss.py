@@ -72,18 +72,28 @@ def linear_policy_loss(
             hidden, lm_head.weight, token_ids, old_logprobs, advantages, mask, objective=rk.DPPO()
         )
 
-    A live row costs one product with the head. A row with a gradient costs two more, or one if the head is frozen.
-    `scores` covers every live token and carries no gradient.
+    A live row costs one product with the head. A row with a gradient costs two more, or one if the head is frozen. Its
+    logits are computed again with `reduction="none"`, or if its objective reads a sequence that exceeds a chunk.
 
     Args:
         hidden: `[B, T, H]` or `[N, H]`.
         token_ids: `[B, T]` or `[N]`. An id of −100 masks its token, in the loss too.
-        entropy_coef: subtracts this times the entropy, which is reduced and normalised as the loss is.
+        entropy_coef: subtracts this times the entropy, which takes `reduction` and `normalizer` but not `weights`.
         top_ids: `[..., K]`, the sampler's most likely tokens, padded with −100. With them DPPO judges a token by the
-            top-K divergence. `ScoreCentering` needs them. `scores.extra_logprobs` are then theirs.
+            `topk_divergence` over these and itself. Its KL form is infinite if one lies outside `support_ids`.
+            `ScoreCentering` needs them. They take the place of `extra_ids`, so `scores.extra_logprobs` are theirs.
         top_logprobs: the sampler's log-probs of `top_ids`.
+        temperature: with `cu_seqlens`, the shape `[B, 1]` has one value for each packed sequence.
+        sync_free: cannot see where packed sequences end, so GSPO and its like recompute all chunks but the last.
+        scratch_bytes: bounds a chunk of logits. Outside it are the gradients, of which the weight's is held in float32
+            until the backward, and about 100 bytes for each token, with up to 35 more for each top or extra id.
+        group: as in `linear_logprobs`. Every rank must give the same advantages and other inputs of the loss.
 
-    The other arguments are those of `policy_loss` and `linear_logprobs`.
+    The other arguments are those of `policy_loss` and `linear_logprobs`. float16 works with a `GradScaler`.
+
+    Returns:
+        `(loss, stats, scores)`. `scores` covers every live token and carries no gradient. Apart from the entropy
+        bonus, `loss` and `stats` have the bits of `policy_loss` on `scores.logprobs`.
     """
     if is_dtensor(hidden) or is_dtensor(weight) or is_dtensor(bias):
         hidden, weight, bias, group = dtensors.local_head(hidden, weight, bias, group)

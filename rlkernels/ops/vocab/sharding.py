@@ -2,6 +2,10 @@
 
 A shard is one more tile of the logits. Each rank scans its own, and the ranks exchange and merge their partials just as
 the tiles of a head do. With the merged totals, the backward of a shard is local.
+
+For N tokens and K extra ids, a rank sends 8·N·(4 + K) bytes of partials, after one small message that compares the
+arguments. A head adds an all-reduce of 4·N·H bytes if the hidden states need a gradient. Neither grows with the
+vocabulary.
 """
 
 from collections.abc import Iterable, Mapping

@@ -38,22 +38,46 @@ def token_logprobs(
     group: "collectives.Group | None" = None,
     backend: str | None = None,
 ) -> TokenScores:
-    """Log-probs and entropy from one read of the logits. All three results are float32 and differentiable.
+    """Log-probs and entropy from one read of the logits.
+
+    A logit x counts as softcap·tanh(logit_scale·x / softcap) / temperature. A logit of −inf has probability 0. A live
+    row gives NaN if it holds a NaN, +inf or nothing but −inf, although a softcap makes infinite logits finite first.
+    On one backend and instruction set, a row has the same bits in any batch and on any number of threads.
+
+    On a CPU, it is an error if an id is outside the vocabulary or a live token's temperature is not positive. On a GPU,
+    where a check would mean waiting, that row is NaN.
 
     Args:
-        logits: `[..., V]`. Slices are not copied as long as the last stride is 1.
-        token_ids: `[...]`. An id of −100 masks its row.
+        logits: `[..., V]` in float32, bfloat16 or float16. float64 runs on the reference. A slice is not copied if its
+            last stride is 1 and two strides describe its rows. A DTensor may be replicated or sharded along V.
+        token_ids: `[...]`, in int32 or int64. An id of −100 masks its row.
         mask: non-zero where a token is live. Other rows are not read; they score 0 and get a zero gradient.
-        temperature: divides the logits, last. A tensor has one value a token, or one a sequence as `[B, 1]`.
-        logit_scale: multiplies the logits, first.
-        softcap: turns the scaled logits x into softcap·tanh(x / softcap).
+        temperature: a number, or a tensor with one value for each token, or `[B, 1]`. It gets no gradient.
+        logit_scale: multiplies the logits, before the softcap.
+        softcap: bounds the scaled logits, if it is given.
         entropy: also return the entropy of each row.
-        extra_ids: `[..., K]` more ids to score, such as the sampler's top K. An id of −100 scores 0.
+        extra_ids: `[..., K]` more ids to score, such as the sampler's top K. They may repeat, and −100 scores 0.
         support_ids: `[..., K]`, padded with −100. The softmax is over these ids and the token itself, each counted
-            once, as a top-k or top-p sampler's is. An extra id outside them scores −inf.
-        inplace_backward: let the backward overwrite `logits` with their gradient, except under saved-tensor hooks.
-        group: ranks with the same tokens, whose `logits` are shards of the vocabulary in rank order. Ids are global.
+            once, as a top-k or top-p sampler's is. The entropy and `extra_ids` use that softmax, so an extra id outside
+            it scores −inf and passes on no gradient. The logits are then not kept, unless `inplace_backward` is set.
+        inplace_backward: let the backward overwrite `logits` with their gradient. See below.
+        group: ranks with the same tokens, whose `logits` are shards of the vocabulary in rank order, of any sizes. Ids
+            are global. DTensor logits need no group.
         backend: `cpu`, `triton` or `reference`; by default the fastest for the device.
+
+    Returns:
+        `(logprobs, entropy, extra_logprobs)`, which are float32 and can be differentiated once. The last two are None
+        unless they were asked for.
+
+    Overwriting the logits:
+        If another backward needs the overwritten logits, autograd normally raises. It cannot notice under saved-tensor
+        hooks, which non-reentrant checkpointing and offloading use, so an eager call under them does not overwrite.
+        Two cases remain unguarded: a compiled call under hooks whose logits come from outside its graph, and hooks
+        around the other op alone. In those, leave the option off if another backward reads the logits.
+
+        A leaf's `.grad` may share its memory. Under `torch.compile`, the compiler decides whether the buffer is reused.
+        For a slice such as `logits[:, :-1]`, autograd still allocates a gradient for the whole tensor. To save that
+        too, pass the whole logits, shift the ids instead, and put −100 in their last place.
     """
     if is_dtensor(logits):
         logits, group = dtensors.local_logits(logits, group)

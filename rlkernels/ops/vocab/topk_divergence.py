@@ -17,7 +17,8 @@ def topk_divergence(
 ) -> Tensor:
     """The divergence between two policies over K tokens and one bucket for the rest (arXiv 2602.04879).
 
-    It decides DPPO's mask through `policy_loss(divergence=...)`, and like that mask it carries no gradient.
+    It decides DPPO's mask through `policy_loss(divergence=...)`, and like that mask it carries no gradient. The
+    result has the shape `[...]`. The bucket has a probability of at least 1e-12.
 
     Args:
         logprobs: `[..., K]`, of K distinct tokens.

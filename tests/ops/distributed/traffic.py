@@ -1,4 +1,4 @@
-"""Counts the collectives and bytes that docs/distributed.md states, as torch's dispatcher sees them."""
+"""Counts the collectives and bytes of each call with a group, as torch's dispatcher sees them."""
 
 import torch
 from torch.distributed.device_mesh import init_device_mesh
