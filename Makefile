@@ -36,6 +36,7 @@ test-ops: $(VENV)/.package
 	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile \
 		$(addprefix tests/,files objectives backends ops recording audit diagnostics test_package.py) $(ARGS)
 
+# This and the next two each make an environment of their own, of 6 to 7 GB.
 test-oldest:
 	$(MAKE) test-ops VENV=.venv-oldest CONSTRAINTS=constraints-oldest.txt
 
@@ -43,6 +44,7 @@ test-oldest:
 test-newest:
 	$(MAKE) test-ops VENV=.venv-newest CONSTRAINTS=
 
+# The whole suite on the oldest supported Triton and extras.
 test-oldest-hosts:
 	$(MAKE) test VENV=.venv-oldest-hosts CONSTRAINTS=constraints-oldest-hosts.txt
 
@@ -57,7 +59,8 @@ test-transformers-4: $(READY)
 		transformers==4.51.3 tokenizers==0.21.4 huggingface-hub==0.36.2
 	PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 PYTHONPATH=$(abspath $(VENV))/transformers-4 $(BIN)/pytest tests/serving
 
-# Each builds a copy of the checkout. Its file says which tools it needs.
+# Each builds a copy of the checkout. On Debian, test-clang needs clang and libomp-dev, test-aarch64 needs
+# g++-aarch64-linux-gnu and qemu-user, and test-install needs git and 7 GB of disk.
 test-sanitizers test-clang test-aarch64 test-install: test-%: $(READY)
 	$(BIN)/pytest --capture=no tests/release/check_$*.py $(ARGS)
 

@@ -1,5 +1,27 @@
 """Prove on this machine that every op keeps its numerical promise, on every backend.
 
+The ops run on DPPO cases with known answers, on a generated batch in float32,
+bfloat16 and float16, and on each BATCH.npz. float64 is tried on the reference
+alone. Without a GPU, TRITON_INTERPRET=1 adds Triton's interpreter.
+
+  same bits         Every result equals that of the reference on the CPU.
+  torch's accuracy  The root-mean-square error against float64 is within the
+                    op's factor of plain torch's error on the same device. A
+                    millionth of the result is allowed on top, since torch may
+                    be lucky on so few rows.
+
+In a saved batch, adv may have one value a sequence, and float64 log-probs are
+rounded to float32. A batch holds no logits, so the log-prob ops score a small
+random head, at the tokens whose log-probs are nearest to the batch's.
+
+A broken promise or an exception goes to standard error as it happens, and the
+audit goes on. With --json, "ops" lists the ops, and each member of "targets"
+has its "mismatches" and, under "ops", each op's promise, dtypes and outcome.
+
+The exit status is 0 if every op kept its promise, and 2 for a wrong file or
+option. It is 1 if an op broke its promise or raised, the reference missed a
+known answer, there is no kernel to audit, or a GPU's kernels cannot be loaded.
+
 With --losses, the file must define make_loss, token_terms and diagnostics, as
 rlkernels.integrations.tinker does. They are called for "grpo" and "dppo", with
 one-dimensional float64 log-probs and integer advantages and masks. If
@@ -20,8 +42,9 @@ disagreement has its typical causes:
   zero advantage  counting a token with no gradient as masked or clipped
   count           any other wrong count, such as padding in a denominator
 
-The exit status is 0 if all agrees, 1 if something does not, and 2 for bad
-input, such as a file that cannot be imported, lacks a function or raises.
+With --losses, the status is 0 if all agrees, 1 if something does not, and 2
+for a file that cannot be imported, lacks a function or raises, or other bad
+input.
 """
 
 import argparse

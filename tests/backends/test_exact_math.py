@@ -11,6 +11,7 @@ from tests.support.tokens import assert_same_bits
 
 # The inputs whose float64 result lies closest to a float32 tie, from the full sweep. The last three of exp
 # are those that float32 pairs get wrong first as their error bound is tightened.
+# Eight inputs of log land exactly on a tie, and every backend rounds those to even.
 HARDEST = {
     "exp": """-0x1.d2259ap+3 -0x1.e1dbe2p-8 0x1.fdff02p-17 -0x1.c1c4b8p-10 -0x1p-25 0x1.cd3982p-14 0x1.8d7cb6p-12
         0x1.747de2p-15 0x1.344e9cp-5 0x1.036492p+1 0x1.62b666p+1 0x1.84fdfcp-3 0x1.3a95ccp+1 -0x1.9b4d02p-2""",

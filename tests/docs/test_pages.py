@@ -1,4 +1,8 @@
-"""Follows each page from the top, in an empty folder, as a reader would."""
+"""Follows each page from the top, in an empty folder, as a reader would.
+
+A Python block that starts with a file's name in a comment is saved as that file. A block that is neither Python nor
+shell needs a check in checks.py.
+"""
 
 import re
 from pathlib import Path

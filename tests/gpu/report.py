@@ -1,4 +1,16 @@
-"""Audits, tests and times the kernels on a GPU, in steps of under 8 minutes. It needs no network and no C++ module."""
+"""Audits, tests and times the kernels on a GPU, in steps of under 8 minutes. It needs no network and no C++ module.
+
+The stages come in the order that tells the most in the first minutes, and a failed stage does not stop the others.
+rlkernels need not be installed. The folder gets a log for each stage and report.md, which names the card, the versions,
+each failure, and what was skipped and why.
+
+A step is stopped after 450 seconds, and each test's outcome is saved as it ends. The next step goes on with the tests
+that are left, and so does a new run with the same --report-dir. A test that crashes or runs out of time in two steps
+counts as failed. A report is not resumed once the card, a version, the sizes or the Python sources have changed.
+
+The exit status is 0 if every stage passed, 1 if something failed, 2 if the report refuses to start, as it does without
+a GPU, and 3 if nothing has failed but steps remain.
+"""
 
 import argparse
 import json
@@ -19,9 +31,13 @@ _EXIT_UNFINISHED = 3
 
 
 def parse_arguments(argv):
-    parser = argparse.ArgumentParser(prog="python -m tests.gpu.report", description=__doc__)
+    parser = argparse.ArgumentParser(
+        prog="python -m tests.gpu.report", description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
     parser.add_argument("--stages", nargs="+", choices=STAGES, default=STAGES, help="by default all")
-    parser.add_argument("--steps", type=int, metavar="N", help="stop after this many steps")
+    parser.add_argument(
+        "--steps", type=int, metavar="N", help="stop after this many steps, where a command's time is limited"
+    )
     parser.add_argument(
         "--report-dir", type=Path, metavar="DIR", help="a report there is resumed; by default a new one in gpu-report/"
     )

@@ -124,7 +124,7 @@ def topk_divergence(x, value):
     return (rk.topk_divergence(x.logprobs - 4, x.old - 4),)
 
 
-# The Triton kernels that each step launches, as docs/gpu.md counts them.
+# The Triton kernels that each step launches, forward and backward. A head repeats its own for each tile of logits.
 _LOSS = Counter(_loss_kernel=1, _loss_totals_kernel=1, _scale_kernel=1)
 _SCORES = Counter(_scan_kernel=1, _merge_kernel=1, _gradient_kernel=1)
 LAUNCHES = {

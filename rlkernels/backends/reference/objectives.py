@@ -1,4 +1,10 @@
-"""Each objective's loss for one token. No derivative is written here: autograd finds it."""
+"""Each objective's loss for one token. No derivative is written here: autograd finds it.
+
+DPPO and PPO have hand-derived kernels, as an independent check of both autograd and the tracer. Another objective has
+them only if its traced program would be at least 15% slower on a CPU. Such a kernel is one small function here, one in
+backends/triton/objectives.py and one in csrc/tokens/objectives.h. For equal bits, group the derivative's products there
+as autograd does: it takes `scale * (gap * gap)` to `scale * gap` twice over, so write `2 * (scale * gap)`.
+"""
 
 from collections.abc import Callable
 

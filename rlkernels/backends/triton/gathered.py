@@ -1,4 +1,8 @@
-"""Products with rows that are gathered from a matrix. Each result has one program, so there are no atomics."""
+"""Products with rows that are gathered from a matrix. Each result has one program, so there are no atomics.
+
+One program adds up all the terms for a row of the weight's gradient, so an id that is in nearly every support sets the
+time of that kernel.
+"""
 
 from typing import Any
 

@@ -1,4 +1,8 @@
-"""What the head asks of a GPU at the size of an 8B model, counted on meta tensors. docs/gpu.md quotes these counts."""
+"""What the head asks of a GPU at the size of an 8B model, counted on meta tensors. docs/gpu.md quotes these counts.
+
+Every row has a gradient. `gigabytes` is what is read and written beyond the bare products, and `share` is its time as a
+part of theirs, on a model of an H100. The launches include torch's own.
+"""
 
 from types import SimpleNamespace
 
