@@ -18,7 +18,6 @@ from rlkernels.ops.vocab.sharding import checksum
 from rlkernels.ops.vocab.topk_divergence import topk_divergence
 
 Part = tuple[Tokens, LossSpec]
-_LINEAR = Reinforce()._rule()
 
 
 class LossInputs(NamedTuple):
@@ -77,7 +76,7 @@ class HeadLoss:
     def _linear(self, values: Tensor, advantages: Tensor, weights: Tensor | None) -> Part:
         mask, cu_seqlens = self.tokens.mask, self.tokens.cu_seqlens
         tokens = Tokens(values, values.detach(), advantages, mask, weights=weights, cu_seqlens=cu_seqlens)
-        return tokens, replaced(self._options.spec, objective=_LINEAR, kl_penalty=None)
+        return tokens, replaced(self._options.spec, objective=Reinforce()._rule(), kl_penalty=None)
 
     def top_terms(self, scored: Scored, rows: Tensor | slice) -> Tensor:
         """What the sampler's top K make of each of `rows`: DPPO's divergence, or the x of the centering part."""
