@@ -100,9 +100,9 @@ class DPPO(_MultipleOfAdvantage):
         """The field stays None, so that `dataclasses.replace` with another metric takes that metric's default."""
         return _or(self.delta, _DEFAULT_DELTA[self.metric])
 
-    def _rule(self) -> Rule:
-        delta = self._delta()
-        return Rule("dppo_" + self.metric, (delta, _or(self.delta_high, delta), _or(self.ratio_cap, math.inf)))
+    def _rule(self, given_divergence: bool = False) -> Rule:
+        name, delta = "dppo_given" if given_divergence else "dppo_" + self.metric, self._delta()
+        return Rule(name, (delta, _or(self.delta_high, delta), _or(self.ratio_cap, math.inf)))
 
 
 @dataclass(frozen=True)

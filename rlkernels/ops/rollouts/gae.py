@@ -7,9 +7,9 @@ from torch import Tensor
 from rlkernels import backends
 from rlkernels._checks import check_number
 from rlkernels.backends.rollout_interface import Advantages, Episodes
-from rlkernels.ops.arguments import FLOAT_DTYPES, REAL_DTYPES, check_tensor, result_dtype
+from rlkernels.ops.arguments import REAL_DTYPES, result_dtype
 from rlkernels.ops.registration import Op
-from rlkernels.ops.tokens.inputs import TokenLayout, as_rows
+from rlkernels.ops.tokens.inputs import TokenLayout
 
 
 def gae(
@@ -35,10 +35,9 @@ def gae(
         cu_seqlens: `[sequences + 1]` offsets into packed tokens.
         backend: `cpu`, `triton` or `reference`; by default the fastest for the device.
     """
-    check_tensor("values", values, FLOAT_DTYPES)
     layout = TokenLayout("values", values, cu_seqlens)
     episodes = Episodes(
-        as_rows(values),
+        layout.values,
         layout.rows("rewards", rewards, REAL_DTYPES),
         None if mask is None else layout.rows("mask", mask, REAL_DTYPES),
         layout.cu_seqlens,

@@ -17,10 +17,10 @@ from rlkernels.backends.rollout_interface import (
     CorrectionSpec,
     Samples,
 )
-from rlkernels.ops.arguments import FLOAT_DTYPES, REAL_DTYPES, check_tensor, result_dtype
+from rlkernels.ops.arguments import FLOAT_DTYPES, REAL_DTYPES, result_dtype
 from rlkernels.ops.registration import Op
 from rlkernels.ops.rollouts.statistics import CorrectionStats
-from rlkernels.ops.tokens.inputs import TokenLayout, as_rows
+from rlkernels.ops.tokens.inputs import TokenLayout
 
 
 class Correction(NamedTuple):
@@ -59,10 +59,9 @@ def rollout_correction(
         cu_seqlens: `[sequences + 1]` offsets into packed tokens.
         backend: `cpu`, `triton` or `reference`; by default the fastest for the device.
     """
-    check_tensor("logprobs", logprobs, FLOAT_DTYPES)
     layout = TokenLayout("logprobs", logprobs, cu_seqlens)
     samples = Samples(
-        as_rows(logprobs),
+        layout.values,
         layout.rows("sampler_logprobs", sampler_logprobs, FLOAT_DTYPES),
         None if mask is None else layout.rows("mask", mask, REAL_DTYPES),
         layout.cu_seqlens,

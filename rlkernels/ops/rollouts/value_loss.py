@@ -8,9 +8,9 @@ from torch import Tensor
 from rlkernels._checks import check_number
 from rlkernels.backends.interface import Tokens
 from rlkernels.objectives import Objective, Rule
-from rlkernels.ops.arguments import FLOAT_DTYPES, REAL_DTYPES, check_tensor, warn_of_lost_gradients
+from rlkernels.ops.arguments import FLOAT_DTYPES, REAL_DTYPES, warn_of_lost_gradients
 from rlkernels.ops.rollouts.statistics import ValueStats
-from rlkernels.ops.tokens.inputs import TokenLayout, as_rows
+from rlkernels.ops.tokens.inputs import TokenLayout
 from rlkernels.ops.tokens.policy_loss import attached_loss, loss_spec
 
 
@@ -52,9 +52,8 @@ def value_loss(
         cu_seqlens: `[sequences + 1]` offsets into packed tokens.
         backend: `cpu`, `triton` or `reference`; by default the fastest for the device.
     """
-    check_tensor("values", values, FLOAT_DTYPES)
     layout = TokenLayout("values", values, cu_seqlens)
-    new = as_rows(values)
+    new = layout.values
     old = new if old_values is None else layout.rows("old_values", old_values, FLOAT_DTYPES)
     if clip is not None:
         check_number("clip", clip, or_equal=True)

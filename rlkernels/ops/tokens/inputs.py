@@ -21,28 +21,31 @@ from rlkernels.ops.arguments import (
     is_plain,
     readable,
 )
-from rlkernels.ops.schema import on_device
+from rlkernels.ops.schema import on_device, replaced
 
 
 class TokenLayout:
-    """The shape of one call's tokens, taken from the argument that errors call `name`."""
+    """The shape of one call's tokens, taken from the argument that errors call `name`. `values` are its rows."""
 
     def __init__(self, name: str, values: Tensor, cu_seqlens: Tensor | None) -> None:
+        self._eager = not is_dynamo_compiling()
+        if not (self._eager and is_plain(values, FLOAT_DTYPES, None)):
+            values = _checked(name, values, FLOAT_DTYPES, None)
         self._name, self._shape, self._device = name, values.shape, values.device
-        self._eager, self.flat = not is_dynamo_compiling(), len(self._shape) == 1
-        if not self.flat and len(self._shape) != 2:
+        self._flat = len(self._shape) == 1
+        if not self._flat and len(self._shape) != 2:
             raise ValueError(f"{name} must have the shape [B, T] or [N]; got {list(self._shape)}")
+        self.values = values.unsqueeze(0) if self._flat else values
         self.cu_seqlens = None if cu_seqlens is None else checked_offsets(cu_seqlens, name, values)
 
     def rows(self, name: str, values: Any, dtypes: tuple[torch.dtype, ...], per_sequence: bool = False) -> Tensor:
         """`values` as `[B, T]` or `[1, N]`, or as `[B, 1]` if they may be, and are, one a sequence."""
         if not (self._eager and is_plain(values, dtypes, self._device)):
-            check_tensor(name, values, dtypes, self._device)
-            values = readable(values)
+            values = _checked(name, values, dtypes, self._device)
         shape = values.shape
         if shape == self._shape:
-            return values.unsqueeze(0) if self.flat else values
-        count = self.cu_seqlens.shape[0] - 1 if self.cu_seqlens is not None else 1 if self.flat else self._shape[0]
+            return values.unsqueeze(0) if self._flat else values
+        count = self.cu_seqlens.shape[0] - 1 if self.cu_seqlens is not None else 1 if self._flat else self._shape[0]
         if per_sequence and (shape == (count,) or shape == (count, 1)):
             return values.unsqueeze(1) if len(shape) == 1 else values
         otherwise = f", or one value a sequence, [{count}] or [{count}, 1]" if per_sequence else ""
@@ -68,12 +71,9 @@ def gather_tokens(
     shaped_by: str = "logprobs",  # the argument whose shape errors cite
 ) -> Tokens:
     """The fields of `Tokens`, as a caller gave them, with `inputs` from `read_by`."""
-    if is_dynamo_compiling() or not is_plain(logprobs, FLOAT_DTYPES, None):
-        check_tensor("logprobs", logprobs, FLOAT_DTYPES)
-        logprobs = readable(logprobs)
     layout = TokenLayout(shaped_by, logprobs, cu_seqlens)
     return Tokens(
-        logprobs.unsqueeze(0) if layout.flat else logprobs,
+        layout.values,
         layout.rows("old_logprobs", old_logprobs, FLOAT_DTYPES),
         layout.rows("advantages", advantages, REAL_DTYPES, per_sequence=True),
         None if mask is None else layout.rows("mask", mask, REAL_DTYPES),
@@ -104,8 +104,9 @@ def read_by(objective: Objective, inputs: Mapping[str, Tensor] | None) -> dict[s
     return {name: inputs[name] for name in lines}
 
 
-def as_rows(values: Tensor) -> Tensor:
-    return readable(values[None] if values.ndim == 1 else values)
+def _checked(name: str, values: Any, dtypes: tuple[torch.dtype, ...], device: torch.device | None) -> Tensor:
+    check_tensor(name, values, dtypes, device)
+    return readable(values)
 
 
 def checked_offsets(cu_seqlens: Tensor, name: str, packed: Tensor) -> Tensor:
@@ -119,14 +120,15 @@ def checked_offsets(cu_seqlens: Tensor, name: str, packed: Tensor) -> Tensor:
 
 
 def objective_rule(objective: Objective, device: torch.device, given_divergence: bool = False) -> Rule:
-    rule = objective._rule()
-    if given_divergence:
-        if not isinstance(objective, DPPO):
-            raise ValueError(f"divergence is used by DPPO only; got the objective {type(objective).__name__}")
-        rule = Rule("dppo_given", rule.parameters, rule.sequence_ratio)  # torch 2.8 cannot trace `_replace`
+    if not given_divergence:
+        rule = objective._rule()
+    elif isinstance(objective, DPPO):
+        rule = objective._rule(given_divergence=True)
+    else:
+        raise ValueError(f"divergence is used by DPPO only; got the objective {type(objective).__name__}")
     if not is_dynamo_compiling():
         return rule
     # torch 2.11 compiles in a field that it meets only inside 1 + ε, so each field meets a tensor as well.
     fields = [getattr(objective, name) for name in getattr(objective, "__match_args__", ())]
     numbers = on_device([*rule.parameters, *(value for value in fields if isinstance(value, float))], device)
-    return Rule(rule.name, numbers[: len(rule.parameters)], rule.sequence_ratio)
+    return replaced(rule, parameters=numbers[: len(rule.parameters)])
