@@ -16,8 +16,9 @@ _DECODER = json.JSONDecoder(strict=False)
 # Joined files keep their byte-order marks, and some editors end a file with Ctrl-Z.
 _BLANK = "\ufeff\x1a \t\r\n"
 _BREAK = r"(?:\r\n|\r|\n)"
-# An object that a formatter has spread over indented lines, or else one line.
+# NUL bytes where a crash lost the text, or an object that a formatter has spread over indented lines, or else one line.
 _RECORD = re.compile(
+    rf"\x00+{_BREAK}?|"
     rf"\ufeff?\{{[ \t]*{_BREAK}(?:[ \t][^\r\n]*+{_BREAK}|[\r\n])++\}}[^\r\n]*{_BREAK}?|[^\r\n]+{_BREAK}?|{_BREAK}"
 )
 _AFTER_ARRAY = re.compile(r"(?<=[\r\n])\ufeff?\{|\Z")
@@ -69,7 +70,9 @@ def read_bytes(path: Path, limit: int) -> bytes:
 
 def decode(data: bytes) -> str:
     """UTF-8, -16 or -32, with or without a byte-order mark. A byte of another encoding becomes one U+FFFD."""
-    return data.decode(json.detect_encoding(data), errors="replace")
+    # NUL bytes before UTF-8, as a crash leaves them, would pass for the start of UTF-16 or UTF-32.
+    is_utf8 = json.detect_encoding(data.lstrip(b"\0").ljust(4)).startswith("utf-8")
+    return data.decode("utf-8-sig" if is_utf8 else json.detect_encoding(data), errors="replace")
 
 
 def split_records(text: str) -> Iterator[Record]:
@@ -118,6 +121,8 @@ def strict_json(value: Any) -> Any:
 
 
 def _damage(error: json.JSONDecodeError, character: int) -> str:
+    if "\0\0" in error.doc or error.doc.startswith("\0"):
+        return "NUL bytes in place of text, as a crash leaves them"
     return f"cut off or not JSON ({error.msg.removesuffix(' at')} at character {character})"
 
 

@@ -12,7 +12,7 @@ from pathlib import Path
 
 from rlkernels._checks import as_count
 from rlkernels._files.errors import printable
-from rlkernels._files.json_files import decode, parse_object, split_records
+from rlkernels._files.json_files import parse_object, split_records
 from rlkernels._files.writing import replacing
 from rlkernels.recording import layout
 
@@ -85,9 +85,10 @@ def set_aside_updates(folder: Path, first: int) -> None:
     stored = log.read_bytes() if log.exists() else b""
     # These errors give back the same bytes when the text is encoded.
     records = [record.text for record in split_records(stored.decode(errors="surrogateescape"))]
-    if is_foreign := not json.detect_encoding(stored.ljust(4)).startswith("utf-8"):
+    encoding = json.detect_encoding(stored.ljust(4))
+    if is_foreign := not encoding.startswith("utf-8"):
         # The log is UTF-16 or UTF-32, or damage to its first bytes makes it seem so. A record is whole in one reading.
-        records += [record.text for record in split_records(decode(stored))]
+        records += [record.text for record in split_records(stored.decode(encoding, errors="replace"))]
         records = [text for text in records if _event(text) is not None]
     kept, moved = _divide(records, first)
     calls = [path for update, path in layout.numbered(folder, layout.CALL_FILE) if update >= first]

@@ -79,6 +79,13 @@ def test_an_object_names_its_file(tmp_path):
         read_object(path, LIMIT)
 
 
+@pytest.mark.parametrize("data", [b"\0" * 64, b"\0" * 7 + b'": 1}', b'{"a": "b' + b"\0" * 7])
+def test_an_object_that_a_crash_has_zeroed_says_so(tmp_path, data):
+    (path := tmp_path / "config.json").write_bytes(data)
+    with pytest.raises(InputError, match=r"config\.json: NUL bytes in place of text"):
+        read_object(path, LIMIT)
+
+
 @pytest.mark.parametrize(
     ("stated", "default", "cause"),
     [

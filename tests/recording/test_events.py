@@ -55,6 +55,17 @@ def test_stray_files_and_other_padding(run, clean):
     assert analyze_drift(run) == clean
 
 
+@pytest.mark.parametrize("line", [1, 5])
+@pytest.mark.parametrize("zeros", [b"\0", b"\0" * 3, b"\0" * 4096, b"\0" * 40 + b"\n"], ids=len)
+def test_the_nul_bytes_of_a_crash_are_named_and_spare_the_lines_after_them(run, clean, zeros, line):
+    rows = (run / "events.jsonl").read_bytes().splitlines(keepends=True)
+    (run / "events.jsonl").write_bytes(b"".join([*rows[: line - 1], zeros, *rows[line - 1 :]]))
+    analysis = analyze_drift(run)
+    (warning,) = analysis["warnings"]
+    assert f"events.jsonl, line {line}: NUL bytes in place of text" in warning
+    assert analysis | {"warnings": []} == clean
+
+
 def test_a_cut_off_line_is_named_and_left_out(run):
     (run / "events.jsonl").write_text(lines(read_events(run)[:17])[:-40])
     analysis = analyze_drift(run)
@@ -91,13 +102,14 @@ def test_lines_that_do_not_count_are_named(run, clean, line, cause):
     [
         ("events.jsonl", None, "events.jsonl: no such file"),
         ("events.jsonl", "", "events.jsonl: no readable update; the log has no update line"),
+        ("events.jsonl", "\0" * 4096, "events.jsonl: no readable update .*line 1: NUL bytes in place of text"),
         ("events.jsonl", "text\n" * 1001, "events.jsonl: over 1,000 unreadable lines"),
         ("call-u16.npz", None, "call-u16.npz: No such file"),
         ("call-u16.npz", "text", "call-u16.npz: not a readable .npz file"),
         ("format.json", '{"format_version": 2}', "format.json: format version 2, .* upgrade rlkernels"),
         ("format.json", "{", "format.json: cut off"),
     ],
-    ids=range(7),
+    ids=range(8),
 )
 def test_unusable_runs_fail_before_the_long_work(run, name, content, cause):
     if content is None:
