@@ -37,6 +37,7 @@ DRIFT_SUMS = (*DRIFT_COUNTS, "abs_drift_sum", "approx_kl_sum")
 # A rise is p − q and a fall is q − p, so that every extreme pools by a maximum. An empty set has −inf.
 DRIFT_MAXIMA = ("max_rise", "max_fall", "max_rise_pos_adv", "max_fall_neg_adv")
 DRIFT_FIELDS = (*DRIFT_SUMS, *DRIFT_MAXIMA)
+_QUANTILE_PREFIX = "policy_drift_abs_p_q"
 
 Metrics = dict[str, int | float | None]
 # A float on the host, or a 0-d tensor on the device: each figure has one formula for both.
@@ -44,7 +45,7 @@ Number = Any
 
 
 def quantile_key(level: float) -> str:
-    return f"policy_drift_abs_p_q{100 * level + 0.0:.10g}"
+    return f"{_QUANTILE_PREFIX}{100 * level + 0.0:.10g}"
 
 
 class Figure(NamedTuple):
@@ -194,11 +195,14 @@ _DRIFT_EXTREMES = {
 }
 
 
+def _drift_fields(n_levels: int) -> tuple[str, ...]:
+    return *DRIFT_FIELDS, *(f"{side} {index}" for index in range(n_levels) for side in ("below", "above"))
+
+
 def _drift_table(levels: tuple[float, ...]) -> tuple[tuple[str, ...], dict[str, Figure]]:
     """The fields of the vector, and the figures."""
-    neighbours = (f"{side} {index}" for index in range(len(levels)) for side in ("below", "above"))
     quantiles = {quantile_key(level): _quantile(index, level) for index, level in enumerate(levels)}
-    return (*DRIFT_FIELDS, *neighbours), {**_DRIFT_MEANS, **quantiles, **_DRIFT_EXTREMES}
+    return _drift_fields(len(levels)), {**_DRIFT_MEANS, **quantiles, **_DRIFT_EXTREMES}
 
 
 _remembered_drift_table = functools.lru_cache(_drift_table)
@@ -221,10 +225,17 @@ class DriftStats(Statistics):
         return self._table()[1]
 
     def __getattr__(self, key: str) -> Tensor:
-        # In a graph the levels may be symbolic, and then their keys cannot be spelt.
-        if is_dynamo_compiling() and len(self._quantiles) and not key.startswith("policy_drift_abs_p_q"):
-            return getattr(DriftStats(self._values[: len(DRIFT_FIELDS)], ()), key)
-        return super().__getattr__(key)
+        if not is_dynamo_compiling() or not len(self._quantiles):
+            return super().__getattr__(key)
+        # In a graph the levels may be symbolic. Their keys cannot be spelt then, but they can be compared with one.
+        totals, neighbours = self._values[: len(DRIFT_FIELDS)], self._values[len(DRIFT_FIELDS) :]
+        if key.startswith(_QUANTILE_PREFIX):
+            percent = float(key.removeprefix(_QUANTILE_PREFIX))
+            for index, level in enumerate(self._quantiles):
+                if abs(100 * level - percent) <= 5e-10 * percent:  # a key has ten digits
+                    values = torch.cat([totals, neighbours[2 * index : 2 * index + 2]]).unbind()
+                    return _quantile(0, level).formula(dict(zip(_drift_fields(1), values, strict=True)))
+        return getattr(DriftStats(totals, ()), key)
 
     def _table(self) -> tuple[tuple[str, ...], dict[str, Figure]]:
         return (_drift_table if is_dynamo_compiling() else _remembered_drift_table)(self._quantiles)

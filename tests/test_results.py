@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import rlkernels as rk
-from tests.support.tokens import make_batch
+from tests.support.tokens import assert_same_bits, make_batch
 
 
 def both(new, old, advantages, mask):
@@ -39,6 +39,17 @@ def test_attributes_compile():
 
     batch = make_batch((4, 30))
     assert torch.compile(fraction, backend="eager", fullgraph=True, dynamic=True)(*batch) == fraction(*batch) > 0
+
+
+def test_quantiles_compile_although_their_levels_are_symbolic():
+    def quantiles(new, old, levels):
+        stats = rk.drift_stats(new, old, quantiles=levels)
+        return stats.policy_drift_abs_p_q90, getattr(stats, "policy_drift_abs_p_q33.33333333")
+
+    compiled = torch.compile(quantiles, backend="aot_eager", fullgraph=True, dynamic=True)
+    for width, levels in ((30, (0.5, 0.9, 1 / 3)), (41, (1 / 3, 0.1, 0.9))):
+        new, old, _, _ = make_batch((4, width))
+        assert_same_bits(compiled(new, old, levels), quantiles(new, old, levels))
 
 
 def test_an_absent_figure_is_an_attribute_error():
