@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from rlkernels._checks import check_number
+from rlkernels._checks import check_flag, check_number
 from rlkernels.integrations.transformers import calls, wrappers
 from rlkernels.integrations.transformers.batch import check_ids, check_ids_per_token, check_per_token
 from rlkernels.integrations.transformers.head import Head
@@ -17,6 +17,7 @@ from rlkernels.ops.tokens.inputs import read_by
 from rlkernels.ops.vocab.linear_logprobs import linear_logprobs
 from rlkernels.ops.vocab.linear_policy_loss import linear_policy_loss
 from rlkernels.ops.vocab.scored_loss import loss_of_scores
+from rlkernels.ops.vocab.scoring import check_id_range, gather_ids
 from rlkernels.results import ScoredLoss, TokenScores
 
 _OPTIONS = inspect.signature(linear_policy_loss).parameters.keys()
@@ -69,6 +70,7 @@ def model_policy_loss(
     check_instance("objective", objective, Objective, "DPPO()")
     check_number("entropy_coef", entropy_coef, or_equal=True, finite=True)
     check_number("router_loss_coef", router_loss_coef, or_equal=True, finite=True)
+    check_flag("entropy", keywords.get("entropy", False))
     options = {name: keywords[name] for name in keywords.keys() & _OPTIONS}
     options |= {"token_ids": input_ids, "old_logprobs": old_logprobs, "advantages": advantages, "mask": mask}
     options |= {"objective": objective, "entropy_coef": entropy_coef}
@@ -84,11 +86,17 @@ def model_policy_loss(
         hidden = scatter(rows, targets, input_ids.shape)
         return linear_policy_loss(hidden, head.weight, **_on(hidden, options), **head.options)
 
+    def from_logits(logits: Tensor, targets: Tensor) -> TokenScores:
+        if (top_ids := options.get("top_ids")) is not None:  # the scorer would call them extra_ids
+            ids = gather_ids("input_ids", input_ids[..., None], input_ids, mask, top_ids)
+            check_id_range(ids, logits.shape[-1], "top_ids")
+        return scorer.from_logits(logits, targets)
+
     with calls.exclusive(model):
         with_routers = router_loss_coef > 0
         planned = plan(model, input_ids, attention_mask, mask, model_inputs, needs_gradient, savings, with_routers)
         targets = calls.all_targets(planned)
-        outcome = calls.run(model, planned, from_hidden, scorer.from_logits, float32_head)
+        outcome = calls.run(model, planned, from_hidden, from_logits, float32_head)
     if outcome.is_from_hidden:
         loss, stats, scores = outcome.results[0]
     else:

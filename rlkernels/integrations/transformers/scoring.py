@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from rlkernels._checks import checked_count
 from rlkernels.backends.vocab_interface import IGNORED_ID
 from rlkernels.integrations.transformers import calls, wrappers
 from rlkernels.integrations.transformers.batch import check_ids, check_ids_per_token
@@ -137,8 +138,10 @@ class RowScorer:
 
     def __init__(self, token_ids: Tensor, options: dict[str, Any]) -> None:
         self._shape, self._device = token_ids.shape, token_ids.device
-        self._options = {name: value for name, value in options.items() if value is not None}
+        self._options = dict(options)
         self._scratch_bytes = self._options.pop("scratch_bytes", None)
+        if self._scratch_bytes is not None:  # a head that is scored from its own logits never reads it
+            checked_count("scratch_bytes", self._scratch_bytes, 1, 2**63 - 1)
         self._per_token = {"token_ids": token_ids}
         if isinstance(temperature := options.get("temperature"), Tensor) and temperature.dim():
             check_tensor("temperature", temperature, REAL_DTYPES, self._device)

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import rlkernels as rk
-from rlkernels.integrations.transformers import model_policy_loss
+from rlkernels.integrations.transformers import model_logprobs, model_policy_loss
 from tests.integrations.transformers.support import (
     EXPERTS,
     assert_near,
@@ -168,3 +168,45 @@ def test_the_routers_loss():
 def test_bad_input(model, old, options, error, message):
     with pytest.raises(error, match=message):
         loss_of(model, **{"old": old} | options)
+
+
+IDS = BATCH.input_ids[..., None]
+OF_SCORING = [
+    ({"temperature": None}, TypeError, "temperature must be a number; got NoneType"),
+    ({"temperature": 0}, ValueError, "temperature must be finite and greater than 0"),
+    ({"temperature": torch.zeros(7, 1)}, ValueError, "temperature, logit_scale and softcap must be positive"),
+    ({"scratch_bytes": 0}, ValueError, "scratch_bytes must be at least 1"),
+    ({"scratch_bytes": 2**63}, ValueError, "scratch_bytes must be at most"),
+    ({"scratch_bytes": "1 GB"}, TypeError, "scratch_bytes must be an integer"),
+    ({"entropy": None}, TypeError, "entropy must be True or False"),
+    ({"entropy": "yes"}, TypeError, "entropy must be True or False"),
+    ({"float32_head": None}, TypeError, "float32_head must be True or False"),
+    ({"savings": None}, TypeError, "savings must be True or False"),
+    ({"backend": "cuda"}, ValueError, "backend must be one of"),
+    ({"extra_ids": IDS + 40}, ValueError, r"extra_ids must lie in \[0, 40\)"),
+    ({"support_ids": IDS + 40}, ValueError, r"support_ids must lie in \[0, 40\)"),
+    ({"support_ids": IDS.float()}, TypeError, "support_ids must have one of the dtypes"),
+    ({"softcap": None}, TypeError, "softcap is (not|neither) an option"),
+]
+OF_THE_LOSS = [
+    ({"entropy": "yes", "entropy_coef": 0.1}, TypeError, "entropy must be True or False"),
+    ({"top_ids": IDS + 40, "top_logprobs": -IDS.float()}, ValueError, "top_ids must lie in .* got 49 for token 4"),
+    ({"top_ids": IDS, "top_logprobs": -IDS.float(), "extra_ids": IDS}, ValueError, "top_ids takes the place of"),
+    ({"reduction": None}, ValueError, "reduction must be one of"),
+    ({"normalizer": -1}, ValueError, "normalizer must be"),
+    ({"kl_penalty": 0.1, "ref_logprobs": -upstream(BATCH)}, TypeError, "kl_penalty must be"),
+    ({"old": None}, TypeError, "old_logprobs must be"),
+    ({"objective": rk.ScoreCentering()}, ValueError, "top_ids"),
+]
+
+
+@pytest.mark.parametrize(("options", "error", "message"), OF_SCORING + OF_THE_LOSS)
+def test_the_loss_refuses_an_option_whatever_the_head(model, old, options, error, message):
+    with pytest.raises(error, match=message):
+        loss_of(model, **{"old": old} | options)
+
+
+@pytest.mark.parametrize(("options", "error", "message"), OF_SCORING)
+def test_scoring_refuses_an_option_whatever_the_head(model, options, error, message):
+    with pytest.raises(error, match=message):
+        model_logprobs(model, *BATCH, **options)
