@@ -1,5 +1,6 @@
 """Fused kernels for reinforcement learning on language models."""
 
+from rlkernels import _former_modules
 from rlkernels.objectives import (
     CISPO,
     DPPO,
@@ -81,3 +82,5 @@ __all__ = [
     "topk_divergence",
     "value_loss",
 ]
+
+_former_modules.keep_former_names()

@@ -9,6 +9,7 @@ PACKAGE = Path(rlkernels.__file__).parent
 LAYERS = [
     "_C",
     "_checks",
+    "_former_modules",
     "_files",
     "objectives",
     "results",

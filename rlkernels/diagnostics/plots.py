@@ -91,7 +91,7 @@ def plot_trajectories(report: TrajectoryReport, path: str | os.PathLike[str]) ->
     n_episodes = sum(row.total_files for row in rows)
     headings = _SYMPTOM_PANELS | {key: "Final " + label(key) for key in map(marker_key, rows[0].markers)}
     by_step = [row.percentages() for row in rows]
-    shown = {heading: [shares[key] for shares in by_step] for key, heading in headings.items()}
+    shown = {heading: [shares[key] for shares in by_step if key in shares] for key, heading in headings.items()}
     shown = {heading: shares for heading, shares in shown.items() if any(shares)}
     figure, panels = _grid(
         f"Episodes over training: {counted(len(rows), 'step')}, {counted(n_episodes, 'episode')}",

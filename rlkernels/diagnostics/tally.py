@@ -4,6 +4,7 @@ import math
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 from rlkernels.diagnostics.symptoms import SYMPTOMS, find_marks, marker_key
 from rlkernels.recording.episodes import Episode
@@ -26,14 +27,17 @@ class Summary:
     empty_parsed_pct: float
     very_short_pct: float
     im_end_pct: float
-    repetitive_pct: float
+    repetitive_pct: float | None  # None in a pickle of the first release, which did not measure it
     avg_characters: float | None  # of the final message
     markers: dict[str, float]  # the percentage of episodes with each of the user's markers
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update({"repetitive_pct": None, "avg_characters": None, "markers": {}} | state)
+
     def percentages(self) -> dict[str, float]:
-        """By the key of each symptom and marker."""
-        own = {marker_key(text): share for text, share in self.markers.items()}
-        return {symptom: getattr(self, f"{symptom}_pct") for symptom in SYMPTOMS} | own
+        """By the key of each symptom and marker that was measured."""
+        shares = {symptom: share for symptom in SYMPTOMS if (share := getattr(self, f"{symptom}_pct")) is not None}
+        return shares | {marker_key(text): share for text, share in self.markers.items()}
 
 
 @dataclass

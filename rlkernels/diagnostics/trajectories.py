@@ -3,8 +3,9 @@
 import csv
 import os
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import Any
 
 from rlkernels._checks import brief
 from rlkernels._files.errors import InputError
@@ -47,6 +48,13 @@ class TrajectoryReport:
     onset: Onset | None
     warnings: list[str]
     changes: list[Finding] = field(default_factory=list)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        if "changes" not in state:  # the first release, whose findings were all rises from `early`
+            before = self.early.percentages() if self.early else {}
+            findings = [replace(finding, before=before[finding.symptom]) for finding in self.findings]
+            vars(self).update(changes=[], findings=findings)
 
     @property
     def collapsed(self) -> bool:

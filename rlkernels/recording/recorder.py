@@ -87,6 +87,10 @@ class RunRecorder:
         with storage.locked(self._folder):
             storage.remove_partial_files(self._directory, self._answers_for)
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        self._divergences, self._unwritten = [], {}  # the first release pickled neither
+        vars(self).update(state)
+
     def add(
         self,
         logprobs: Tensor,

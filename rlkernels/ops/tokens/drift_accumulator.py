@@ -2,13 +2,14 @@
 
 import functools
 from collections.abc import Iterable
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from rlkernels import backends
 from rlkernels._checks import check_choice
-from rlkernels.objectives import DPPO, PPO
+from rlkernels.objectives import DPPO, PPO, Rule
 from rlkernels.ops.distributed import collectives, pooled_selection
 from rlkernels.ops.tokens.drift_stats import (
     DEFAULT_QUANTILES,
@@ -38,6 +39,11 @@ class DriftAccumulator:
             check_choice("backend", backend, backends.NAMES)
         self._backend = backend
         self.reset()
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        if isinstance(state["_dppo"], Rule):  # as the first release pickled it
+            self._dppo, self._ppo = _objectives_with(state["_dppo"], state["_ppo"])
 
     def reset(self) -> None:
         self._totals: Tensor | None = None
@@ -107,6 +113,17 @@ class DriftAccumulator:
             self._magnitudes, int(n_tokens - n_nonfinite), self._quantiles, dtype, device, group
         )
         return DriftStats(torch.cat([pooled.to(device), neighbours]), self._quantiles)
+
+
+def _objectives_with(dppo: Rule, ppo: Rule) -> tuple[DPPO, PPO]:
+    """The inverse of their `_rule`. Both subtractions are exact, so the bounds keep their bits."""
+    low, high, positive_ceiling, negative_ceiling = map(float, ppo.parameters)
+    dual_clip = negative_ceiling if negative_ceiling < high else None
+    ratio_cap = positive_ceiling if positive_ceiling < high else max(high, negative_ceiling)
+    return (
+        DPPO(dppo.name.removeprefix("dppo_"), *map(float, dppo.parameters)),
+        PPO(1.0 - low, high - 1.0, dual_clip, ratio_cap),
+    )
 
 
 def _no_tokens() -> Tensor:
