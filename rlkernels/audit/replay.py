@@ -27,6 +27,9 @@ def audit(
     paths: Iterable[Path] = (), on_mismatch: Listener = lambda *_: None, chosen: Sequence[Case] = CASES
 ) -> AuditReport:
     """Replays the forced cases, a generated batch and the saved batches at `paths`, one in memory at a time."""
+    paths = list(paths)
+    for path in paths:  # a bad file is refused before the long work
+        load_batch(path)
     targets, missing = find_targets()
     outcomes = {target: TargetReport(target.backend, target.instruction_set) for target in (*targets, REFERENCE)}
     report = AuditReport(

@@ -26,6 +26,11 @@ def test_a_missing_file_is_named_in_one_line_of_text(capsys, arguments):
     assert SHOWN in errors and errors.removesuffix("\n").isprintable()
 
 
+def test_the_audit_refuses_a_missing_file_before_it_replays_anything(monkeypatch):
+    monkeypatch.delattr("rlkernels.audit.replay._Replay")
+    assert main(["audit", str(DATA / "run" / "call-u01.npz"), NAME]) == 2
+
+
 def test_a_surplus_file_is_named_as_text(capsys):
     with pytest.raises(SystemExit, match="2"):
         main(["drift", "run", NAME])
