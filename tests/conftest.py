@@ -1,3 +1,4 @@
+import gc
 import multiprocessing
 import os
 import shutil
@@ -12,6 +13,7 @@ from hypothesis import HealthCheck, settings
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"
 
+from tests.support import interpreter
 from tests.support.targets import DATA, KERNELS, TARGETS
 
 settings.register_profile("seeded", derandomize=True, deadline=None, suppress_health_check=list(HealthCheck))
@@ -20,6 +22,14 @@ settings.load_profile("seeded")
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "gpu: runs on the GPU if there is one; `make gpu-report` selects these")
+    interpreter.patch_the_language_once_a_launch()
+
+
+@pytest.fixture(scope="module", autouse=True)
+def _freeze_what_is_loaded():
+    """Every trainer asks for full collections of garbage, which would scan all the imported libraries each time."""
+    gc.collect()
+    gc.freeze()
 
 
 def _marked(target):
