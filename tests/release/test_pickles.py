@@ -10,6 +10,7 @@ import torch
 
 import rlkernels as rk
 from rlkernels import diagnostics, serving
+from rlkernels.diagnostics.collapse import Finding
 from tests.release import pickles
 from tests.support.tokens import assert_same_bits
 
@@ -64,6 +65,13 @@ def test_a_report_keeps_its_figures_and_can_be_written_and_drawn(saved, tmp_path
     assert (tmp_path / "saved.csv").read_text() == (tmp_path / "new.csv").read_text()
     diagnostics.plot_trajectories(report, tmp_path / "plot.svg")
     assert "Tool calls in the final message" in (tmp_path / "plot.svg").read_text(encoding="utf-8")
+
+
+def test_a_finding_that_was_saved_without_its_start_takes_the_early_share():
+    report = diagnostics.analyze_trajectories(pickles.DATA / "trajectories")
+    early = dataclasses.replace(report.early, tool_call_pct=4.0)
+    report.__setstate__({"early": early, "findings": [Finding("tool_call", "critical", 12.0)]})
+    assert report.findings == [Finding("tool_call", "critical", 12.0, before=4.0)]
 
 
 def test_settings_losses_and_results_keep_their_values(saved):
