@@ -32,6 +32,10 @@ def _freeze_what_is_loaded():
     gc.freeze()
 
 
+def pytest_sessionfinish():
+    gc.unfreeze()  # or Triton's bindings report their frozen objects as leaks
+
+
 def _marked(target):
     for_gpu = target.backend == "triton" or target.device == "cuda"
     return pytest.param(target, marks=pytest.mark.gpu if for_gpu else (), id=str(target))
