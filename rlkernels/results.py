@@ -95,7 +95,11 @@ class Statistics:
         raise NotImplementedError
 
     def to_dict(self, *, drop_none: bool = False) -> Metrics:
-        """JSON-ready numbers, in one transfer. A mean of nothing is None, or is left out under `drop_none`."""
+        """All the figures as JSON-ready numbers, in one transfer from the device.
+
+        A mean of no tokens is None here, and NaN as an attribute. `drop_none` leaves it out, for a logger that takes
+        only numbers, such as TensorBoard.
+        """
         values, fields = self._vector()
         totals = dict(zip(fields, values.tolist(), strict=True))
         metrics: Metrics = {}
@@ -140,7 +144,20 @@ _PENALIZED_LOSS_FIGURES = {**_LOSS_FIGURES, "kl_penalty": mean_of("kl_penalty_su
 
 @dataclass(frozen=True, eq=False, repr=False)
 class LossStats(Statistics):
-    """What the objective did on one call, or on several that were merged. Means leave out non-finite tokens."""
+    """What the objective did on one call, or on several that were merged.
+
+    Each figure is a key of `to_dict()`, and an attribute that gives a 0-d tensor without waiting for a GPU.
+
+    Attributes:
+        n_loss_tokens, n_sequences: the live tokens, and the sequences that have one.
+        n_nonfinite: the live tokens whose loss is NaN or infinite. The figures below leave them out.
+        n_clipped_pos_adv, n_clipped_neg_adv: the clipped or blocked tokens with a positive or a negative advantage.
+        clip_fraction: the share of the live tokens that those two make up.
+        n_clipped_zero_adv: those with an advantage of 0. They had no gradient to lose, so no fraction counts them.
+        n_capped: the tokens whose ratio r was held by a cap or a dual clip.
+        log_ratio_mean, approx_kl: the means of ln r and of r − 1 − ln r.
+        kl_penalty: the mean KL estimate, before it is multiplied by `coef`. It exists only if there is a penalty.
+    """
 
     _totals: Tensor
     _has_kl_penalty: bool | None  # None for a merge of no calls
@@ -212,7 +229,23 @@ _remembered_drift_table = functools.lru_cache(_drift_table)
 class DriftStats(Statistics):
     """How far the policy has moved, and what DPPO and PPO would do about it.
 
-    All figures but `n_loss_tokens` leave out non-finite tokens.
+    Each figure is a key of `to_dict()`, and an attribute that gives a 0-d tensor without waiting for a GPU. Here A is
+    the advantage, r is the ratio p / q, and d is the signed drift p − q.
+
+    Attributes:
+        n_loss_tokens, n_nonfinite: the live tokens, and the non-finite ones among them, which all others leave out.
+        n_pos_adv, n_neg_adv, n_nonzero_adv_tokens: the tokens with A > 0, A < 0 and A ≠ 0.
+        removed_nonzero_grad_pos, removed_nonzero_grad_neg: the tokens with A > 0, and with A < 0, that DPPO blocks.
+        dppo_masked: the sum of those two.
+        dppo_masked_token_fraction, dppo_masked_nonzero_adv_fraction: its share of all tokens, and of those with A ≠ 0.
+        ppo_clipped, ppo_clip_fraction, ppo_clip_nonzero_adv_fraction: the same count and shares for PPO's clip.
+        ratio_cap_hits, ratio_cap_hits_nonzero_adv: the tokens whose r is above DPPO's cap, and those with A ≠ 0.
+        policy_drift_abs_p_mean, policy_drift_abs_p_max: the mean and the maximum of |d|.
+        policy_drift_abs_p_q50, policy_drift_abs_p_q90, policy_drift_abs_p_q99: the default quantiles of |d|.
+        signed_drift_min, signed_drift_max: the extremes of d.
+        pos_adv_drift_max, neg_adv_drift_min: the largest d where A > 0, and the smallest where A < 0.
+        abs_drift_gt_delta_tokens: the tokens with |d| > δ.
+        approx_kl: the mean of r − 1 − ln r.
     """
 
     _values: Tensor  # DRIFT_FIELDS, then the order statistics below and above each quantile

@@ -1,4 +1,7 @@
-"""Objectives and the KL penalty: their parameters and the validation of those. Formulas: docs/objectives.md."""
+"""Objectives and the KL penalty, with the validation of their parameters. The package's docstring has the notation.
+
+A parameter is a plain number that fits in float32. `math.inf` lifts a threshold or a cap.
+"""
 
 import math
 from dataclasses import dataclass
@@ -57,10 +60,15 @@ class _ClippedRatio(_MultipleOfAdvantage):
 
 @dataclass(frozen=True)
 class PPO(_ClippedRatio):
-    """The clipped surrogate (arXiv 1707.06347), on the range [1 − epsilon, 1 + epsilon_high].
+    """The clipped surrogate −min(A·r, A·clamp(r, 1 − ε, 1 + ε_high)) (arXiv 1707.06347).
 
-    `epsilon_high` defaults to `epsilon`. `dual_clip` bounds the loss of a negative advantage at −A·dual_clip.
-    `ratio_cap` bounds the ratio in the unclipped branch.
+    A token counts as clipped if A > 0 and r > 1 + ε_high, or if A < 0 and r < 1 − ε.
+
+    Args:
+        epsilon: ε, the width of the range below 1.
+        epsilon_high: ε_high, its width above 1. It defaults to `epsilon`.
+        dual_clip: bounds the loss of a negative advantage at −A·dual_clip.
+        ratio_cap: bounds r in the unclipped branch.
     """
 
     def _rule(self) -> Rule:
@@ -69,7 +77,12 @@ class PPO(_ClippedRatio):
 
 @dataclass(frozen=True)
 class GSPO(_ClippedRatio):
-    """PPO on the geometric mean of each sequence's ratios (arXiv 2507.18071), in its per-token form."""
+    """PPO on the geometric mean of each sequence's ratios (arXiv 2507.18071). The arguments are those of `PPO`.
+
+    In place of r, a token has exp(m + ln p − sg(ln p)), with the exponent clamped to ±20. Here m is the mean log-ratio
+    of its sequence's live tokens, without gradient. With one advantage and one weight for each sequence, this has the
+    gradient of the sequence-level loss. The paper's loss has the reduction `"seq-mean-token-mean"`.
+    """
 
     epsilon: float = 3e-4
 
@@ -81,8 +94,16 @@ class GSPO(_ClippedRatio):
 class DPPO(_MultipleOfAdvantage):
     """Blocks a token that has moved more than δ in the direction of its advantage (arXiv 2602.04879).
 
-    `delta` defaults to 0.15 for `"tv"` and 0.05 for `"kl"`. `delta_high` serves positive advantages and defaults to
-    `delta`. `ratio_cap` truncates the importance weight; None lifts it.
+    A token with the divergence D is blocked if A > 0, p > q and D > δ_high, or if A ≤ 0, p < q and D > δ. Its loss is
+    then 0, and otherwise −A·sg(min(r, ratio_cap))·ln p. That has the paper's gradient, and the value of its authors'
+    code and of verl. Take `old_logprobs` from the sampler, because the paper found recomputed ones unstable.
+
+    Args:
+        metric: with `"tv"`, D is |p − q|. With `"kl"`, D is q·ln(q / p) + (1 − q)·ln((1 − q + 1e-8) / (1 − p + 1e-8)),
+            whose first product is 0 where q is 0. The loss's `divergence` or `top_ids` replace this D.
+        delta: δ. It defaults to 0.15 for `"tv"` and 0.05 for `"kl"`.
+        delta_high: δ_high, for positive advantages. It defaults to `delta`.
+        ratio_cap: truncates the importance weight. None lifts it.
     """
 
     metric: str = "tv"
@@ -107,7 +128,11 @@ class DPPO(_MultipleOfAdvantage):
 
 @dataclass(frozen=True)
 class CISPO(_MultipleOfAdvantage):
-    """Clips the importance weight and keeps every gradient (arXiv 2506.13585). `ratio_floor` makes it two-sided."""
+    """Clips the importance weight and keeps every gradient (arXiv 2506.13585).
+
+    The loss is −A·sg(clamp(r, ratio_floor, ratio_cap))·ln p, with no floor by default. A token counts as clipped if r
+    is outside those bounds.
+    """
 
     ratio_cap: float = 5.0
     ratio_floor: float | None = None
@@ -125,7 +150,10 @@ class CISPO(_MultipleOfAdvantage):
 
 @dataclass(frozen=True)
 class SAPO(_MultipleOfAdvantage):
-    """A sigmoid gate in place of the clip (arXiv 2511.20347), with a temperature for each sign of the advantage."""
+    """A sigmoid gate in place of the clip (arXiv 2511.20347). No token counts as clipped.
+
+    The loss is −A·(4 / τ)·sigmoid(τ·(r − 1)), where τ is `tau_pos` if A > 0 and `tau_neg` otherwise.
+    """
 
     tau_pos: float = 1.0
     tau_neg: float = 1.05
@@ -140,7 +168,7 @@ class SAPO(_MultipleOfAdvantage):
 
 @dataclass(frozen=True)
 class DRO(Objective):
-    """The policy gradient with a quadratic penalty of weight `beta` on the log-ratio."""
+    """The policy gradient with a penalty on the log-ratio: −A·ln p + ½·beta·(ln p − ln q)². Nothing is clipped."""
 
     beta: float = 0.05
 
@@ -173,7 +201,19 @@ class Reinforce(_MultipleOfAdvantage):
 
 @dataclass(frozen=True)
 class KLPenalty:
-    """Adds `coef` times an estimate of KL(policy‖reference) to each token: `"k1"`, `"k2"`, `"k3"` or `"k3_ratio"`."""
+    """Adds an estimate of KL(policy‖reference) to each live token's loss, also where the objective clips or blocks it.
+
+    Pass it to a loss as `kl_penalty`, together with `ref_logprobs`. The loss's `weights` do not multiply it.
+
+    Args:
+        coef: multiplies the estimate.
+        estimator: with x = logprobs − ref_logprobs, `"k1"` is x, `"k2"` is ½x² and `"k3"` is exp(−x) + x − 1.
+            `"k3_ratio"` is k3·r, with the gradient through both factors. The gradient of `"k1"` is a constant, so as
+            a term of the loss it does not pull towards the reference policy.
+
+    To keep the value and the gradient finite, x is clamped to ±10,000 for the first two and to ±20 for the others.
+    Beyond that it has no gradient.
+    """
 
     coef: float
     estimator: str = "k3"

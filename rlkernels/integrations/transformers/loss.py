@@ -50,14 +50,18 @@ def model_policy_loss(
         )
 
     Per-token inputs and results have the shape of `input_ids`: position t is about token t. `scores` covers every
-    scored token and carries no gradient.
+    scored token and carries no gradient. If no sequence has a gradient, the backward still reaches every parameter,
+    with zeros, so that ranks stay in step.
 
     Args:
-        advantages: one a token or one a sequence.
+        old_logprobs: those of the policy that sampled the tokens. With `Reinforce` it may be None.
+        advantages: one for each token, or one for each sequence.
         mask: non-zero at the tokens to train on.
+        objective: `DPPO()`, `PPO()` or another objective, such as one from `custom_objective`.
         entropy_coef: subtracts this times the entropy, which is reduced and normalised as the loss is.
         router_loss_coef: adds this times the load-balancing loss of a mixture of experts, over all real tokens.
-        keywords: the options of `linear_policy_loss` that do not describe the head. Any other goes to the model.
+        keywords: the options of `linear_policy_loss` that describe neither the head nor a packed batch, such as
+            `reduction`, `normalizer`, `kl_penalty` and `temperature`. Any other keyword goes to the model.
 
     The other arguments are those of `model_logprobs`.
     """

@@ -38,23 +38,36 @@ def model_logprobs(
     """The log-probs that the model's own forward gives on each unpadded sequence, with each distinct token run once.
 
     Every result has the shape of `input_ids`: position t is about token t, given the tokens before it. Positions that
-    are not scored hold 0.
+    are not scored hold 0. You may score other batches before the backward.
+
+    The first call tries each saving against the model's own forward, which changes neither the model nor the random
+    state. The trial is repeated when the model's modules, training mode or dropout change. The logger
+    `rlkernels.integrations.transformers` reports the chosen path once, at INFO if no saving was lost. Versions of
+    Transformers whose attention registry has no `get_interface`, such as 4.51, get a padded batch.
+
+    The model keeps no patch. The trial wraps Transformers' registries of attention functions and masks for the rest of
+    the process, and the wrappers pass every ordinary call on unchanged. On a GPU, the host waits once to plan the
+    batch, and once in each forward to verify what the model does to its logits.
 
     Args:
         model: a causal or vision-language model, with the wrappers that you would call it through.
-        input_ids: `[B, T]`.
+        input_ids: `[B, T]`, with one sequence in each row. The ids under the padding may be anything.
         attention_mask: non-zero at real tokens. Padding may be on either side.
-        mask: non-zero at the tokens to score; by default every real token but a sequence's first.
+        mask: non-zero at the tokens to score; by default every real token but a sequence's first. It is an error to
+            score padding, or a first token, which nothing predicts.
         temperature: a number, one value a token, or one a sequence as `[B, 1]`.
         entropy: also return the entropy at each position.
         extra_ids: `[B, T, K]` more ids to score at each position.
         support_ids: `[B, T, K]`, padded with −100. The softmax is over these ids and the token itself.
-        needs_gradient: `[B]`. Where it is 0 the sequence runs without a graph, and its results are constants.
+        needs_gradient: `[B]`. Where it is 0 the sequence runs without a graph, and its results are constants. Such
+            sequences get a forward of their own, unless repeating a shared prefix would cost more than their backward.
         float32_head: multiply by the head in float32, whatever the model's dtype and autocast.
         savings: False runs one padded batch with a graph.
         scratch_bytes: bounds the head's tiles, as in `linear_logprobs`.
         backend: `cpu`, `triton` or `reference`; by default the fastest for the device.
-        model_inputs: go to the model, such as `pixel_values`. With any of them the batch stays padded.
+        model_inputs: go to the model, such as `pixel_values`. With any of them the batch stays padded. One with an
+            entry for each token has the layout of `input_ids`. A name that the model does not know is an error, and so
+            is one that could have no effect, such as `output_hidden_states`.
     """
     wrappers.check_keywords(model, model_inputs)
     return score_batch(

@@ -24,7 +24,14 @@ def gae(
 ) -> Advantages:
     """Generalized advantage estimation (arXiv 1506.02438): the advantages, and the returns for the critic to learn.
 
-    Both are 0 under the mask and carry no gradient. The advantages are not whitened.
+    From a sequence's last live token to its first, A = reward + γ·V′ − V + γλ·A′, and the return is A + V. V′ and A′
+    belong to the next live token, and are 0 after the last. So a NaN reaches the earlier tokens of its own sequence.
+
+    Both results are 0 under the mask and carry no gradient. They are float32, or float64 for float64 values. The
+    advantages are not whitened, and in float32 they equal verl's before its whitening.
+
+    Sequences run side by side, but each is taken one token after another, so that padding and packing change no bit.
+    One very long sequence therefore gets no parallelism.
 
     Args:
         rewards: one a token, in the shape of `values`.

@@ -46,18 +46,46 @@ def rollout_correction(
 ) -> Correction:
     """Importance weights for tokens that were sampled by another engine, or by older weights. They carry no gradient.
 
+    A token's ratio is r = exp(x), where x is logprobs − sampler_logprobs, clamped to ±20.
+
+    A live token whose x does not exist, as with a NaN, is left out of its sequence's product. It gets a NaN weight and
+    is never rejected, so that it reaches the loss. TRL gives such a token a ratio of 1. For the same result, pass
+    `torch.where(sampler_logprobs.isnan(), logprobs, sampler_logprobs)`.
+
     Args:
         logprobs: the trainer's, as `[B, T]` or `[N]`. Sequences packed by `cu_seqlens` are `[N]` or `[1, N]`.
         sampler_logprobs: the sampler's, of the same tokens.
-        mask: non-zero where a token is live. Values under the mask have no effect, and weights there are 0.
-        level: `token`; `sequence`, the product of a sequence's ratios; `geometric`, their geometric mean; or
-            `any-token`, which keeps each token's ratio and cuts a whole sequence if one of its tokens is out of bounds.
+        mask: non-zero where a token is live. Values under the mask have no effect.
+        level: with `token`, a weight is the token's own r. With `sequence`, it is the product of the sequence's ratios,
+            held within exp(±20), and with `geometric` their geometric mean. `any-token` keeps each token's r, and cuts
+            a whole sequence if one of its tokens is out of bounds.
         low: the lower bound, if any. A value on a bound is inside.
         high: the upper bound, if any.
         action: out of bounds, `clamp` holds the weight, `zero` zeroes it, and `reject` also clears the token's mask.
-        measure: what the bounds apply to: the `ratio`, or the KL estimate `k2` or `k3`, summed or averaged by `level`.
+            `clamp` cannot be used with `any-token`, `k2` or `k3`.
+        measure: what the bounds apply to: the `ratio`, or one of the KL estimates `k2`, ½x², and `k3`, r − 1 − x. The
+            level `sequence` sums an estimate and `geometric` averages it. An estimate takes no `low`.
         cu_seqlens: `[sequences + 1]` offsets into packed tokens.
         backend: `cpu`, `triton` or `reference`; by default the fastest for the device.
+
+    Returns:
+        `(weights, mask, stats)`. A weight is 0 wherever that mask is false. `CorrectionStats` describes the statistics.
+
+    From TRL's settings:
+        `token_truncate` and `sequence_truncate` are the levels `token` and `sequence`, with `low=clip_min` and
+        `high=clip_max`. `token_mask` and `sequence_mask` are the same with `action="zero"`.
+
+    From verl's settings:
+        `rollout_is` is the level. A threshold of 2.0 is `high=2.0`, and `"0.5_2.0"` adds `low=0.5, action="zero"`.
+        For `rollout_is_batch_normalize`, divide the weights by `stats.weight_mean`, or at the level `sequence` by
+        `stats.sequence_weight_mean`.
+
+        `rollout_rs` is `action="reject"`. Its rules `token_*`, `seq_sum_*`, `seq_mean_*` and `seq_max_*` are the levels
+        `token`, `sequence`, `geometric` and `any-token`. The `*_k2` and `*_k3` rules are a `measure` with `high`. The
+        `*_k1` rules bound the inverse ratio, so their threshold `"a_b"` is `low=1 / b, high=1 / a`. To combine rules,
+        call once for each with the original mask, take the weights from one call, and join the masks with `&`.
+
+    TRL and verl add up unclamped log-ratios, so their sequence weights differ where one token's is beyond ±20.
     """
     layout = TokenLayout("logprobs", logprobs, cu_seqlens)
     samples = Samples(

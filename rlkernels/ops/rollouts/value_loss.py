@@ -46,7 +46,8 @@ def value_loss(
         old_values: those from before the update. They are read only with `clip`, and may otherwise be None.
         returns: the targets, one a token or one a sequence.
         mask: non-zero where a token is live. Values under the mask have no effect.
-        clip: a token's loss is at least that of its value held to within `clip` of the old one.
+        clip: a token's loss is at least that of its value held to within `clip` of the old one. Where that is the
+            larger loss, the token counts as clipped and has no gradient.
         reduction: one of `policy_loss`'s.
         normalizer: replaces what the reduction divides by, so that parts of a batch add up to the whole.
         cu_seqlens: `[sequences + 1]` offsets into packed tokens.

@@ -23,7 +23,11 @@ from rlkernels.results import DRIFT_FIELDS, DRIFT_MAXIMA, DRIFT_SUMS, DriftStats
 
 
 class DriftAccumulator:
-    """Pools `drift_stats` over micro-batches and ranks. For exact quantiles it keeps one float a token."""
+    """Pools `drift_stats` over micro-batches and ranks. Its arguments are that function's.
+
+    Call `update` for each micro-batch, `compute` for the statistics so far, and `reset` to start again. For exact
+    quantiles it keeps one float for each token.
+    """
 
     def __init__(
         self,
@@ -81,7 +85,9 @@ class DriftAccumulator:
     def compute(self, group: "collectives.Group | None" = None) -> DriftStats:
         """The statistics of every token since the last `reset`, in this process alone or on all ranks of `group`.
 
-        Every rank of `group` must call it, with or without an update, and each gets the same result.
+        Every rank of `group` must call it, with or without an update, and each gets the same result. Ranks may differ
+        in backend and dtype. They exchange no tokens: one all-gather brings their totals, and four all-reduces of
+        histograms find the quantiles, or eight if a rank has float64 log-probs.
         """
         totals = _no_tokens() if self._totals is None else self._totals
         if group is not None:
