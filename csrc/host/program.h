@@ -17,9 +17,9 @@ class Program {
  public:
   // The op's name, its result's slot and its operands' slots.
   using InstructionFields = std::tuple<std::string, int, std::array<int, 3>>;
-  // What becomes of the result, the uniform instructions, the others, and the results' slots.
-  using RoutineFields =
-      std::tuple<std::string, std::vector<InstructionFields>, std::vector<InstructionFields>, std::array<int, 4>>;
+  // What becomes of the result, the uniform instructions, the others, and the slots of the results and thresholds.
+  using RoutineFields = std::tuple<std::string, std::vector<InstructionFields>, std::vector<InstructionFields>,
+                                   std::array<int, 4>, std::vector<int>>;
 
   // Every routine but the last reduces over a sequence. The numbers are the parameters, the constants, and then one
   // for each reduction.
@@ -76,6 +76,7 @@ class Program {
     static constexpr const char* kNames[] = {
         "add", "sub", "mul", "div", "neg", "abs", "sqrt", "exp", "log", "minimum", "maximum",
         "lt",  "le",  "eq",  "ne",  "and", "or",  "not",  "where",
+        "and_not", "product_times", "product_plus", "product_minus", "minus_product",
     };
     const auto found = std::find(std::begin(kNames), std::end(kNames), name);
     require(found != std::end(kNames), "every instruction", "be one that the kernels know");
@@ -83,7 +84,7 @@ class Program {
   }
 
   Pass checked(const RoutineFields& fields) const {
-    const auto& [kind, uniform, body, results] = fields;
+    const auto& [kind, uniform, body, results, thresholds] = fields;
     require(uniform.size() + body.size() <= kMaxSteps, "a routine", "be no longer than the kernels take");
     Pass pass{kind, {}, {}};
     Routine& routine = pass.routine;
@@ -99,7 +100,7 @@ class Program {
     };
     const auto read = [&](int slot) {
       within(slot, 0, routine.n_slots);
-      routine.reads_ratio |= slot == column::kRatio;
+      if (slot < column::kSize) routine.reads[slot] = true;
     };
     for (const auto& [name, out, operands] : uniform) {
       within(out, n_columns + n_numbers_, routine.first_temporary);
@@ -108,14 +109,16 @@ class Program {
     }
     for (const auto& [name, out, operands] : body) {
       std::for_each(operands.begin(), operands.end(), read);
-      const bool varies = operands[0] < n_columns || operands[0] >= routine.first_temporary;
-      require(varies || find_op(name) != Op::Exp, "exp of a uniform value", "be a uniform instruction");
       within(out, routine.first_temporary, routine.n_slots + 1);
       routine.n_slots = std::max(routine.n_slots, out + 1);
       pass.code.push_back({find_op(name), out, {operands[0], operands[1], operands[2]}});
     }
     std::for_each(results.begin(), results.end(), read);
     std::copy(results.begin(), results.end(), routine.results);
+    require(thresholds.size() <= std::size(routine.thresholds), "a routine", "have at most two thresholds");
+    for (const int slot : thresholds) within(slot, n_columns, routine.first_temporary);
+    routine.only_compares = !thresholds.empty();
+    if (routine.only_compares) routine.thresholds[0] = thresholds.front(), routine.thresholds[1] = thresholds.back();
     routine.code = pass.code.data();  // which stays where it is when the vector is moved
     return pass;
   }

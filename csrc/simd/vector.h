@@ -54,8 +54,17 @@ RLK_INLINE void store(void* target, Vector vector) {
   std::memcpy(target, &vector, sizeof vector);
 }
 
+// A store through memcpy may change anything, so a loop would read its pointers and bounds again after each one.
+RLK_INLINE void store(float* target, Floats x) {
+  typedef Floats Unaligned __attribute__((aligned(alignof(float))));
+  *reinterpret_cast<Unaligned*>(target) = x;
+}
+
 // Any address will do, since a prefetch never faults.
-RLK_INLINE void prefetch(uintptr_t address) { __builtin_prefetch(reinterpret_cast<const void*>(address)); }
+RLK_INLINE void prefetch(uintptr_t address) {
+  __builtin_prefetch(reinterpret_cast<const void*>(address));
+  asm volatile("");  // GCC takes a function that only prefetches to have no effect, and drops its calls
+}
 
 template <class To, class From>
 RLK_INLINE To bit_cast(From from) {
@@ -65,6 +74,7 @@ RLK_INLINE To bit_cast(From from) {
 
 // Subtracting zero keeps the sign of −0; adding it would not.
 RLK_INLINE Floats splat(float value) { return value - Floats{}; }
+RLK_INLINE Doubles every(double value) { return value - Doubles{}; }
 
 RLK_INLINE Floats abs(Floats x) { return bit_cast<Floats>(bit_cast<Ints>(x) & 0x7fffffff); }
 RLK_INLINE Floats keep(Mask mask, Floats x) { return bit_cast<Floats>(mask & bit_cast<Ints>(x)); }

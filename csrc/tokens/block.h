@@ -4,7 +4,7 @@
 // chain of dependent instructions, too long for a core to overlap with the next, and it spills its registers.
 #pragma once
 
-#include "simd/exact.h"
+#include "simd/exponentiate.h"
 #include "simd/fast.h"
 #include "tokens/staging.h"
 #include "tokens/sums.h"
@@ -27,9 +27,17 @@ struct Token {
 // Two log-probs have a log-ratio when neither is NaN or +inf and at most one is −inf.
 RLK_INLINE Mask comparable(Floats a, Floats b) { return (a == a) & is_finite(at_least(b, a)); }
 
+constexpr Buffer<int32_t> kAllLive = [] {
+  Buffer<int32_t> lanes{};
+  for (int32_t& lane : lanes.data) lane = -1;
+  return lanes;
+}();
+
 class StagedBlock {
-  Buffer<int32_t> live_, narrowed_;
-  const int32_t* usable_ = live_.data;
+  Buffer<int32_t> mask_, narrowed_, within_limit_;
+  const bool all_live_;
+  const int32_t* const live_ = all_live_ ? kAllLive.data : mask_.data;
+  const int32_t *usable_ = live_, *unclamped_ = live_;
   Buffer<float> buffers_[kInputs];
 
  public:
@@ -40,31 +48,42 @@ class StagedBlock {
   Buffer<float> log_ratios;  // clamped; 0 where a token is not usable
 
   explicit StagedBlock(const Block& block)
-      : end(stage_mask(block.mask, block.extent, live_)), length(end < block.length ? end : block.length) {
+      : all_live_(block.extent % kLanes == 0 && keeps_all(block.mask, block.extent)),
+        end(all_live_ ? block.extent : stage_mask(block.mask, block.extent, mask_)),
+        length(end < block.length ? end : block.length) {
     for (int input = 0; input < kInputs; ++input) {
       inputs[input] = stage(column_of(block, input), length, buffers_[input]);
     }
-    // Nearly every block is finite throughout, which a cheap test shows: x − x has no bit set.
+    // Nearly every block is finite throughout, with no clamped token. A cheap test shows that: x − x has no bit set.
     Counter counter;
     Ints suspect{};
-    for (int i = 0; i < end; i += kLanes) {
+    const float *logprobs = inputs[kLogprobs], *old_logprobs = inputs[kOldLogprobs], *advantages = inputs[kAdvantages];
+    for (int64_t i = 0, last = end; i < last; i += kLanes) {
       const Mask is_live = live(i);
-      const Floats log_ratio = raw_log_ratio(i), probe = log_ratio + at(kAdvantages, i);
-      suspect |= is_live & bit_cast<Ints>(probe - probe);
+      const Floats raw = load<Floats>(logprobs + i) - load<Floats>(old_logprobs + i);
+      const Floats clamped = clamp(raw, kLogRatioLimit), advantage = load<Floats>(advantages + i);
+      suspect |= is_live & (bit_cast<Ints>(raw - clamped) | bit_cast<Ints>(advantage - advantage));
       counter.add(is_live);
-      store(log_ratios.data + i, keep(is_live, clamp(log_ratio, kLogRatioLimit)));
+      store(log_ratios.data + i, keep(is_live, clamped));
     }
     n_usable = n_live = counter.total();
-    for (int input = any(suspect != 0) ? kOldLogprobs : kRequiredInputs; input < kInputs; ++input) {
+    const bool unusual = any(suspect != 0);
+    if (unusual) {
+      for (int i = 0; i < end; i += kLanes) store(within_limit_.data + i, abs(raw_log_ratio(i)) <= kLogRatioLimit);
+      unclamped_ = within_limit_.data;
+    }
+    for (int input = unusual ? kOldLogprobs : kRequiredInputs; input < kInputs; ++input) {
       if (inputs[input]) require(kInputTable[input].domain, inputs[input]);
     }
   }
 
-  RLK_INLINE Floats at(Input input, int i) const { return load<Floats>(inputs[input] + i); }
-  RLK_INLINE Mask live(int i) const { return load<Mask>(live_.data + i); }
+  RLK_INLINE Floats at(Input input, int64_t i) const { return load<Floats>(inputs[input] + i); }
+  RLK_INLINE Mask live(int64_t i) const { return load<Mask>(live_ + i); }
   // Live, with no NaN input and no infinity where one has no meaning.
-  RLK_INLINE Mask usable(int i) const { return load<Mask>(usable_ + i); }
-  RLK_INLINE Floats raw_log_ratio(int i) const { return at(kLogprobs, i) - at(kOldLogprobs, i); }
+  RLK_INLINE Mask usable(int64_t i) const { return load<Mask>(usable_ + i); }
+  // A lane mask, which holds anything where a token is not usable.
+  const int32_t* unclamped() const { return unclamped_; }
+  RLK_INLINE Floats raw_log_ratio(int64_t i) const { return at(kLogprobs, i) - at(kOldLogprobs, i); }
 
   // Tokens whose value lies outside the domain cease to be usable.
   void require(Domain domain, const float* values) {
@@ -103,18 +122,23 @@ class TokenBlock : public StagedBlock {
         next_old_logprobs_(block.next, kOldLogprobs),
         next_advantages_(block.next, kAdvantages) {
     // The loops will stop at `end`.
-    next_logprobs_.fetch(end, kBlock);
-    next_old_logprobs_.fetch(end, kBlock);
-    next_advantages_.fetch(end, kBlock);
+    next_logprobs_.fetch_from(end);
+    next_old_logprobs_.fetch_from(end);
+    next_advantages_.fetch_from(end);
   }
 
   void take_ratios() {
-    exponentiate(log_ratios.data, ratios_.data, end, [&](int first, int last) { next_logprobs_.fetch(first, last); });
+    static_assert(kBlock <= kLongestRun && kLogRatioLimit <= kPairLimit);
+    exponentiate<Range::WithinPairLimit>(log_ratios.data, ratios_.data, end, next_logprobs_);
   }
 
-  const float* ratios() const { return ratios_.data; }
+  void take_probabilities() { take_p(), take_q(); }
+  void take_p() { exponentiate<Range::Any>(inputs[kLogprobs], p_.data, end, next_advantages_); }
+  void take_q() { exponentiate<Range::Any>(inputs[kOldLogprobs], q_.data, end, next_old_logprobs_); }
 
-  void take_probabilities() { take_probabilities(0, end); }
+  const float* ratios() const { return ratios_.data; }
+  const float* p() const { return p_.data; }
+  const float* q() const { return q_.data; }
 
   // For a caller that only asks on which side of ±`low` and ±`high` the difference p − q lies. Fast exponentials
   // answer that as the exact ones would, except very near a threshold, and only there are the exact ones taken.
@@ -123,14 +147,14 @@ class TokenBlock : public StagedBlock {
     const Decay decay(1.0);
     int i = 0;
     for (; i + kGroup <= end; i += kGroup) {
-      next_logprobs_.fetch(i, i + kGroup);
+      for (int line = 0; line < kGroup; line += kCacheLine / sizeof(float)) next_logprobs_(i + line);
       const Group logprob = load_group(inputs[kLogprobs] + i), old_logprob = load_group(inputs[kOldLogprobs] + i);
       const Group p = decay(decay.below(logprob, 0.0f)), q = decay(decay.below(old_logprob, 0.0f));
       Floats nearest = splat(kInfinity), largest{};
 #pragma GCC unroll 4
       for (int r = 0; r < kGroupRegisters; ++r) {
         const Floats gap = abs(p.registers[r] - q.registers[r]);
-        nearest = at_most(nearest, at_most(abs(gap - low), abs(gap - high)));
+        nearest = at_most(at_most(nearest, abs(gap - low)), abs(gap - high));  // a NaN threshold drops out
         largest = at_least(at_least(largest, logprob.registers[r]), old_logprob.registers[r]);
         store(p_.data + i + r * kLanes, p.registers[r]);
         store(q_.data + i + r * kLanes, q.registers[r]);
@@ -141,16 +165,16 @@ class TokenBlock : public StagedBlock {
   }
 
   // The compiler drops whatever an objective does not read.
-  RLK_INLINE Token token(int i) const {
-    next_old_logprobs_.fetch(i, i + kLanes);
-    next_advantages_.fetch(i, i + kLanes);
+  RLK_INLINE Token token(int64_t i) const {
+    next_old_logprobs_(i);
+    next_advantages_(i);
     Token token{};
     token.logprob = at(kLogprobs, i);
     token.old_logprob = at(kOldLogprobs, i);
     token.advantage = at(kAdvantages, i);
     if (inputs[kDivergence]) token.divergence = at(kDivergence, i);
     token.log_ratio = load<Floats>(log_ratios.data + i);
-    token.unclamped = token.log_ratio == raw_log_ratio(i);
+    token.unclamped = load<Mask>(unclamped() + i);
     token.ratio = load<Floats>(ratios_.data + i);
     token.p = load<Floats>(p_.data + i);
     token.q = load<Floats>(q_.data + i);

@@ -8,23 +8,6 @@ namespace rlk::RLK_ISA {
 
 constexpr int kStrip = 256;
 
-// A uniform slot holds one group of registers and does not move on, so that one loop serves every mix of operands.
-struct Slot {
-  float* data;
-  int step;  // from one group to the next: kGroup, or 0
-};
-
-// Reads a slot one register at a time.
-class Result {
- public:
-  explicit Result(Slot slot) : data_(slot.data), position_mask_(slot.step ? -1 : 0) {}
-  RLK_INLINE Floats at(int64_t i) const { return load<Floats>(data_ + (i & position_mask_)); }
-
- private:
-  const float* data_;
-  int64_t position_mask_;
-};
-
 RLK_INLINE Mask as_mask(Floats flags) { return bit_cast<Mask>(flags); }
 
 RLK_INLINE Floats square_root(Floats x) {
@@ -38,22 +21,21 @@ RLK_INLINE Floats square_root(Floats x) {
 
 // The compiler drops the loads of operands that `function` ignores.
 template <class Function>
-RLK_INLINE void map_slots(Slot a, Slot b, Slot c, float* out, int length, Function function) {
-  const auto one_register = [&](int i) {
-    store(out + i, function(load<Floats>(a.data + i), load<Floats>(b.data + i), load<Floats>(c.data + i)));
+RLK_INLINE void map_slots(const float* a, const float* b, const float* c, float* out, int length, Function function) {
+  const auto one_register = [&](int64_t i) {
+    store(out + i, function(load<Floats>(a + i), load<Floats>(b + i), load<Floats>(c + i)));
   };
-  for (; length >= kGroup; length -= kGroup, out += kGroup, a.data += a.step, b.data += b.step, c.data += c.step) {
-#pragma GCC unroll 4
-    for (int i = 0; i < kGroup; i += kLanes) one_register(i);
+  if (length == kStrip) {
+#pragma GCC unroll 8
+    for (int64_t i = 0; i < kStrip; i += kLanes) one_register(i);
+  } else {
+    for (int64_t i = 0; i < length; i += kLanes) one_register(i);
   }
-#pragma GCC unroll 1
-  for (int i = 0; i < length; i += kLanes) one_register(i);
 }
 
-// `length` is one group for the uniform instructions, among which is every exp of a uniform value.
-__attribute__((noinline)) inline void execute(const Instruction& step, const Slot* slots, int length) {
-  const Slot &a = slots[step.operands[0]], &b = slots[step.operands[1]], &c = slots[step.operands[2]];
-  float* out = slots[step.out].data;
+__attribute__((noinline)) inline void execute(const Instruction& step, float* const* slots, int length) {
+  const float *a = slots[step.operands[0]], *b = slots[step.operands[1]], *c = slots[step.operands[2]];
+  float* out = slots[step.out];
 #define RLK_MAP(result)                                                                             \
   map_slots(a, b, c, out, length,                                                                   \
             [](Floats x, [[maybe_unused]] Floats y, [[maybe_unused]] Floats z) { return result; }); \
@@ -66,7 +48,11 @@ __attribute__((noinline)) inline void execute(const Instruction& step, const Slo
     case Op::Neg: RLK_MAP(-x);
     case Op::Abs: RLK_MAP(abs(x));
     case Op::Sqrt: RLK_MAP(square_root(x));
-    case Op::Exp: exponentiate(a.data, out, length); break;
+    case Op::Exp: {
+      float x[kStrip];  // the result may have the operand's slot
+      std::memcpy(x, a, length * sizeof(float));
+      return exponentiate(x, out, length);
+    }
     case Op::Log: RLK_MAP(exact_log(x));
     // A NaN on either side is passed on. Adding 0 settles a tie between −0 and +0.
     case Op::Minimum: RLK_MAP((y == y ? at_most(x, y) : y) + 0.0f);
@@ -79,6 +65,11 @@ __attribute__((noinline)) inline void execute(const Instruction& step, const Slo
     case Op::Or: RLK_MAP(as_mask(x) | as_mask(y));
     case Op::Not: RLK_MAP(~as_mask(x));
     case Op::Where: RLK_MAP(as_mask(x) < 0 ? y : z);
+    case Op::AndNot: RLK_MAP(~as_mask(x) & as_mask(y));
+    case Op::ProductTimes: RLK_MAP(x * y * z);
+    case Op::ProductPlus: RLK_MAP(x * y + z);
+    case Op::ProductMinus: RLK_MAP(x * y - z);
+    case Op::MinusProduct: RLK_MAP(z - x * y);
   }
 #undef RLK_MAP
 }
@@ -91,7 +82,8 @@ class Interpreter {
         routine_(routine),
         numbers_(numbers),
         columns_{tokens.inputs[kLogprobs], tokens.inputs[kOldLogprobs], tokens.inputs[kAdvantages],
-                 tokens.log_ratios.data, tokens.ratios()} {
+                 tokens.log_ratios.data, tokens.ratios(), tokens.p(), tokens.q(),
+                 reinterpret_cast<const float*>(tokens.unclamped())} {
     for (int input = 0; input < routine.n_inputs; ++input) {
       const float* values = stage(column_of(block, kInputs + input), tokens.length, buffers_[input]);
       tokens.require(Domain::NotNaN, values);
@@ -102,40 +94,51 @@ class Interpreter {
   // Calls consume(i, token, term) for each register of tokens.
   template <class Consume>
   RLK_INLINE void run(Consume consume) const {
-    const int n_columns = column::kSize + routine_.n_inputs, n_uniform = routine_.first_temporary - n_columns;
+    if (tokens_.end == 0) return;
+    const int n_columns = column::kSize + routine_.n_inputs, n_own = routine_.n_slots - n_columns;
     // A program's needs are bounded by kMaxSteps, and the usual one takes a few kilobytes.
-    const size_t floats = n_uniform * kGroup + (routine_.n_slots - routine_.first_temporary) * kStrip;
-    float* free = static_cast<float*>(__builtin_alloca_with_align(floats * sizeof(float), 8 * kCacheLine));
-    Slot* slots = static_cast<Slot*>(__builtin_alloca(routine_.n_slots * sizeof(Slot)));
-    for (int slot = n_columns; slot < routine_.n_slots; ++slot) {
-      const bool uniform = slot < routine_.first_temporary;
-      slots[slot] = {free, uniform ? 0 : kGroup};
-      free += uniform ? kGroup : kStrip;
-    }
+    float* own = static_cast<float*>(__builtin_alloca_with_align(n_own * kStrip * sizeof(float), 8 * kCacheLine));
+    float** slots = static_cast<float**>(__builtin_alloca(routine_.n_slots * sizeof(float*)));
+    for (int slot = 0; slot < n_own; ++slot) slots[n_columns + slot] = own + slot * kStrip;
+
+    // A uniform value fills a strip too, so that one loop serves every mix of operands.
+    const int longest = tokens_.end < kStrip ? tokens_.end : kStrip;
     for (int number = 0; number < routine_.n_numbers; ++number) {
-      for (int i = 0; i < kGroup; i += kLanes) store(slots[n_columns + number].data + i, splat(numbers_[number]));
+      const Floats value = splat(numbers_[number]);
+      for (int i = 0; i < longest; i += kLanes) store(own + number * kStrip + i, value);
     }
     const Instruction* body = routine_.code + routine_.n_uniform_instructions;
     const Instruction* const last = routine_.code + routine_.n_instructions;
-    for (const Instruction* step = routine_.code; step != body; ++step) execute(*step, slots, kGroup);
+    for (const Instruction* step = routine_.code; step != body; ++step) execute(*step, slots, longest);
+    take_probabilities(slots);
 
     const int* results = routine_.results;
     for (int first = 0; first < tokens_.end; first += kStrip) {
       const int length = tokens_.end - first < kStrip ? tokens_.end - first : kStrip;
       // The host has checked that no instruction writes a column.
-      for (int slot = 0; slot < n_columns; ++slot) slots[slot] = {const_cast<float*>(columns_[slot]) + first, kGroup};
+      for (int slot = 0; slot < n_columns; ++slot) slots[slot] = const_cast<float*>(columns_[slot]) + first;
       for (const Instruction* step = body; step != last; ++step) execute(*step, slots, length);
-      const Result loss(slots[results[0]]), derivative(slots[results[1]]);
-      const Result clipped(slots[results[2]]), capped(slots[results[3]]);
-      for (int i = 0; i < length; i += kLanes) {
-        const Term term{loss.at(i), derivative.at(i), as_mask(clipped.at(i)), as_mask(capped.at(i))};
+      const float *loss = slots[results[0]], *derivative = slots[results[1]];
+      const float *clipped = slots[results[2]], *capped = slots[results[3]];
+      for (int64_t i = 0; i < length; i += kLanes) {
+        const Term term{load<Floats>(loss + i), load<Floats>(derivative + i), load<Mask>(clipped + i),
+                        load<Mask>(capped + i)};
         consume(first + i, tokens_.token(first + i), term);
       }
     }
   }
 
  private:
-  const TokenBlock& tokens_;
+  void take_probabilities(const float* const* slots) const {
+    if (routine_.only_compares) {
+      const auto magnitude = [&](int index) { return __builtin_fabsf(*slots[routine_.thresholds[index]]); };
+      return tokens_.take_probabilities_to_compare(magnitude(0), magnitude(1));
+    }
+    if (routine_.reads[column::kProb]) tokens_.take_p();
+    if (routine_.reads[column::kOldProb]) tokens_.take_q();
+  }
+
+  TokenBlock& tokens_;
   const Routine& routine_;
   const float* const numbers_;
   const float* columns_[column::kSize + kMaxUserInputs];
@@ -147,7 +150,7 @@ inline void reduce_block(const Block& block, const Routine& routine, const float
                          double* fields) {
   TokenBlock tokens(block);
   const Interpreter interpreter(block, tokens, routine, numbers);
-  if (routine.reads_ratio) tokens.take_ratios();
+  if (routine.reads[column::kRatio]) tokens.take_ratios();
   Buffer<float> values;
   const Floats neutral = splat(maximum ? -kInfinity : 0.0f);
   interpreter.run([&](int i, const Token&, const Term& term) {

@@ -40,7 +40,7 @@ class HandWritten {
   RLK_INLINE void run(Consume consume) const {
     const Parameters parameters = settings_.objective;
     if (!settings_.sequence_ratio) {
-      for (int i = 0; i < tokens_.end; i += kLanes) {
+      for (int64_t i = 0; i < tokens_.end; i += kLanes) {
         const Token token = tokens_.token(i);
         consume(i, token, Objective::term(token, parameters));
       }
@@ -122,7 +122,7 @@ class LossBlock {
 
   void apply_objective(float* gradient) {
     Counter n_clipped, n_clipped_positive, n_clipped_negative, n_capped;
-    objective_.run([&](int i, const Token& token, const Term& policy) __attribute__((always_inline)) {
+    objective_.run([&](int64_t i, const Token& token, const Term& policy) __attribute__((always_inline)) {
       const Mask clipped = tokens_.usable(i) & policy.clipped;
       n_clipped.add(clipped);
       n_clipped_positive.add(clipped & (token.advantage > 0.0f));
@@ -149,7 +149,7 @@ class LossBlock {
   }
 
   // Adding 0 turns −0 into +0.
-  RLK_INLINE Floats masked(int i, Floats x) const { return keep(tokens_.usable(i), x + 0.0f); }
+  RLK_INLINE Floats masked(int64_t i, Floats x) const { return keep(tokens_.usable(i), x + 0.0f); }
 
   template <class Function>
   RLK_INLINE void update(float* values, Function function) {

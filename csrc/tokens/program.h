@@ -7,12 +7,15 @@ namespace rlk {
 constexpr int kMaxSteps = 512;
 constexpr int kMaxUserInputs = 8;
 
-enum class Op { Add, Sub, Mul, Div, Neg, Abs, Sqrt, Exp, Log, Minimum, Maximum, Lt, Le, Eq, Ne, And, Or, Not, Where };
+enum class Op {
+  Add, Sub, Mul, Div, Neg, Abs, Sqrt, Exp, Log, Minimum, Maximum, Lt, Le, Eq, Ne, And, Or, Not, Where,
+  AndNot, ProductTimes, ProductPlus, ProductMinus, MinusProduct,  // from backends/cpu_rewrites.py
+};
 
 // Instructions name slots. First come the columns: these fields, and then the user's inputs. Next come the uniform
 // slots, which have one value for a whole sequence and start with the call's numbers. The rest are temporaries.
 namespace column {
-enum Field { kLogprob, kOldLogprob, kAdvantage, kLogRatio, kRatio, kSize };
+enum Field { kLogprob, kOldLogprob, kAdvantage, kLogRatio, kRatio, kProb, kOldProb, kUnclamped, kSize };
 }
 
 struct Instruction {
@@ -29,7 +32,9 @@ struct Routine {
   int n_inputs, n_numbers;
   int first_temporary, n_slots;
   int results[4];  // the fields of a `Term`, or first the value to reduce
-  bool reads_ratio;
+  bool reads[column::kSize];
+  bool only_compares;  // it only compares p − q with the two uniform slots below, or with their negatives
+  int thresholds[2];
 };
 
 }  // namespace rlk

@@ -82,6 +82,11 @@ inline int stage_mask(Column column, int length, Buffer<int32_t>& buffer) {
   return end;
 }
 
+// Whether a mask is absent, or is one byte a token with no zero. Most blocks of a long sequence are like that.
+inline bool keeps_all(Column mask, int length) {
+  return !mask.data || (mask.stride == 1 && size_of(mask.dtype) == 1 && !std::memchr(mask.data, 0, length));
+}
+
 // Prefetches one input of the next block. A block's loops share these out among them, so that the memory bus works
 // for as long as the core does.
 class Lookahead {
@@ -95,15 +100,18 @@ class Lookahead {
     extent_ = next->extent;
   }
 
-  // The tokens from `first` to `last`, as far as they may be live.
-  RLK_INLINE void fetch(int first, int last) const {
-    constexpr int kFloatsInLine = kCacheLine / sizeof(float);
-    for (int i = first; i < last && i < extent_; i += kFloatsInLine) prefetch(start_ + i * size_);
+  // One token's line. To test whether it may be live would cost a loop more than the odd line too many.
+  RLK_INLINE void operator()(int64_t i) const { prefetch(start_ + i * size_); }
+
+  RLK_INLINE void fetch_from(int first) const {
+    for (int i = first; i < extent_; i += kCacheLine / sizeof(float)) (*this)(i);
   }
 
  private:
-  uintptr_t start_ = 0;
-  int size_ = 0, extent_ = 0;
+  static constexpr char kNothing = 0;  // a prefetch of an unmapped address is slow
+  uintptr_t start_ = reinterpret_cast<uintptr_t>(&kNothing);
+  int64_t size_ = 0;
+  int extent_ = 0;
 };
 
 // Copies a block's results out, with `filler` for the tokens past the last live one.

@@ -7,7 +7,7 @@ namespace rlk::RLK_ISA {
 
 // Folds kCount registers that lie `stride` apart: the first half with the second, again and again.
 template <int kCount, class Read>
-RLK_INLINE Doubles fold_registers(Read read, int first, int stride) {
+RLK_INLINE Doubles fold_registers(Read read, int64_t first, int64_t stride) {
   if constexpr (kCount == 1) {
     return read(first);
   } else {
@@ -30,7 +30,7 @@ inline double fold(Buffer<float>& values, int end) {
   const int stride = width / kAtOnce;
   int count = stride / kDoubleLanes;
   for (int i = 0; i < count; ++i) {
-    partial[i] = fold_registers<kAtOnce>([x](int at) { return load_widened(x + at); }, i * kDoubleLanes, stride);
+    partial[i] = fold_registers<kAtOnce>([x](int64_t at) { return load_widened(x + at); }, i * kDoubleLanes, stride);
   }
   for (count /= 2; count > 0; count /= 2) {
     for (int i = 0; i < count; ++i) partial[i] += partial[i + count];

@@ -30,19 +30,23 @@ constexpr ObjectiveKernels kObjectives[] = {
     objective<Critic>("critic"),
 };
 
-// These expose exp and log, so that they can be checked on every float32. Which way exact_exp takes for a value depends
-// on its neighbours, so this takes both, and gives NaN if they disagree.
+// These expose exp and log, so that they can be checked on every float32. Which way exp takes for a value depends on
+// its neighbours, so this takes each way, and gives NaN if they disagree.
 inline void exp_block(Column column, int length, float* out) {
   Buffer<float> staged, results;
   const float* x = stage(column, length, staged);
+  exponentiate(x, results.data, whole_registers(length));
   for (int i = 0; i < length; i += kLanes) {
-    float* wide = results.data + i;
-    store(wide, clamp(load<Floats>(x + i), kExpLimit));
+    const Floats input = load<Floats>(x + i), result = load<Floats>(results.data + i);
+    float wide[kLanes];
+    store(wide, clamp(input, kExpLimit));
     exp_in_float64<kLanes>(wide, wide);
+    Mask agree = load<Floats>(wide) == result;
     if constexpr (kHasExpInPairs) {
-      const auto [value, unsure] = exp_in_pairs(load<Floats>(x + i));
-      store(wide, (unsure | (value == load<Floats>(wide))) ? load<Floats>(wide) : splat(kNaN));
+      const auto [value, near_tie] = exp_in_pairs(reduced(input));
+      agree &= near_tie | beyond_pairs(input) | (value == result);
     }
+    store(results.data + i, agree ? result : splat(kNaN));
   }
   std::memcpy(out, results.data, length * sizeof(float));
 }

@@ -1,7 +1,7 @@
 // The top-K divergence, one row a lane, so that each row's sums run from left to right as the reference's do.
 #pragma once
 
-#include "simd/exact.h"
+#include "simd/exponentiate.h"
 #include "simd/turn.h"
 #include "vocab/formats.h"
 
@@ -31,7 +31,7 @@ template <class Element>
 RLK_INLINE void turn(const Element* rows, int64_t row_stride, int64_t stride, int n_rows, int n_columns, Element* out) {
   if (stride == 1 && n_rows >= kLanes && n_columns >= 4) {
     const int last = n_columns - 4;  // these four may overlap the ones before
-    for (int column = 0; column < last; column += 4) turn_four(rows + column, row_stride, out + column * kLanes);
+    for (int64_t column = 0; column < last; column += 4) turn_four(rows + column, row_stride, out + column * kLanes);
     return turn_four(rows + last, row_stride, out + last * kLanes);
   }
   for (int column = 0; column < n_columns; ++column) {
@@ -41,32 +41,9 @@ RLK_INLINE void turn(const Element* rows, int64_t row_stride, int64_t stride, in
   }
 }
 
-// `exponentiate` for AVX2, whose small table leaves one register in 40 unsure. A branch on that would be mispredicted,
-// so those are noted and then redone. The chain of instructions is cut in two, so that the core overlaps more of them.
-template <int kMost, class Meanwhile>
-void exponentiate_in_passes(const float* x, float* out, int length, Meanwhile meanwhile) {
-  const int count = length / kLanes;
-  Reduced parts[kMost / kLanes];
-  uint8_t unsure[kMost / kLanes];
-  for (int r = 0; r < count; ++r) parts[r] = reduced(load<Floats>(x + r * kLanes));
-#pragma GCC unroll 2
-  for (int r = 0; r < count; ++r) {
-    meanwhile(r * kLanes);
-    const Attempt attempt = exp_in_pairs(load<Floats>(x + r * kLanes), parts[r]);
-    store(out + r * kLanes, attempt.value);
-    unsure[r] = any(attempt.unsure);
-  }
-  for (int r = 0; const void* found = std::memchr(unsure + r, 1, count - r); ++r) {
-    r = static_cast<const uint8_t*>(found) - unsure;
-    float* redone = out + r * kLanes;
-    store(redone, clamp(load<Floats>(x + r * kLanes), kExpLimit));
-    exp_in_float64<kLanes>(redone, redone);
-  }
-}
-
 // Some columns of some rows, and their exponentials: a register for each column of the first kLanes rows, and so on.
 struct Columns {
-  static constexpr int kRows = 32, kMost = 32;
+  static constexpr int kRows = 32, kMost = kLongestRun / kRows;
 
   void take(const TopkRows& rows, int64_t first_row, int n_rows, int64_t first_column, int n_columns) {
     const int64_t start = first_row * rows.row_stride + first_column * rows.stride;
@@ -77,17 +54,14 @@ struct Columns {
     // Meanwhile, prefetch the next rows, as if they had no gaps.
     const int size = size_of(rows.dtype);
     const uintptr_t next = reinterpret_cast<uintptr_t>(rows.data) + (start + kRows * rows.row_stride) * size;
-    const auto fetch = [=](int index) { prefetch(next + index * size); };
-    if constexpr (kSteps == 8) {
-      exponentiate_in_passes<kMost * kRows>(logprobs, probabilities, length, fetch);
-    } else {
-      exponentiate(logprobs, probabilities, length, [=](int first, int last) {
-        for (int index = first; index < last; index += kCacheLine / sizeof(float)) fetch(index);
-      });
-    }
+    const auto fetch = [=](int64_t index) { prefetch(next + index * size); };
+    range = range_of(logprobs, length);
+    if (range == Range::Any) return exponentiate<Range::Any>(logprobs, probabilities, length, fetch);
+    exponentiate<Range::WithinPairLimit>(logprobs, probabilities, length, fetch);
   }
 
   alignas(64) float logprobs[kMost * kRows], probabilities[kMost * kRows];
+  Range range;
 
  private:
   static RLK_INLINE void turn_rows(const TopkRows& rows, int64_t start, int n_rows, int n_columns, float* out) {
@@ -103,23 +77,33 @@ struct Columns {
   }
 };
 
+// `token_logprobs` writes 0 in a slot that the sampler left empty with −inf.
+inline void clear_empty_slots(Columns& now, const Columns& old, int length) {
+  for (int i = 0; i < length; i += kLanes) {
+    const Mask empty = (load<Floats>(old.logprobs + i) == -kInfinity) & (load<Floats>(now.logprobs + i) == 0.0f);
+    store(now.probabilities + i, keep(~empty, load<Floats>(now.probabilities + i)));
+  }
+}
+
 // A float64 sum in each lane.
 class LaneSums {
  public:
   RLK_INLINE void add(Floats x) {
     const auto [low, high] = widened(x);
-    low_ += low;
-    high_ += high;
+    add(low, high);
   }
   // Widening straight from memory saves a shuffle.
-  RLK_INLINE void add(const float* x) {
-    low_ += load_widened(x);
-    high_ += load_widened(x + kDoubleLanes);
-  }
+  RLK_INLINE void add(const float* x) { add(load_widened(x), load_widened(x + kDoubleLanes)); }
   RLK_INLINE Floats total() const { return rounded({low_, high_}); }
   RLK_INLINE Floats rest() const { return at_least(rounded({1.0 - low_, 1.0 - high_}), splat(kRestFloor)); }
 
  private:
+  // On AMD's cores, widening keeps the adders busy and the multipliers free.
+  RLK_INLINE void add(Doubles low, Doubles high) {
+    low_ = multiply_add_doubles(low, every(1.0), low_);
+    high_ = multiply_add_doubles(high, every(1.0), high_);
+  }
+
   Doubles low_{}, high_{};
 };
 
@@ -129,21 +113,21 @@ class Divergences {
  public:
   RLK_INLINE void add(const Columns& now, const Columns& old, int first, int last) {
     LaneSums p_sum = p_, q_sum = q_, terms = terms_;  // copies, which stay in registers
-    for (int i = first; i < last; i += kLanes) {
-      const Floats logprob = load<Floats>(now.logprobs + i), old_logprob = load<Floats>(old.logprobs + i);
-      // An empty slot, as `token_logprobs` and a sampler write it.
-      const Mask empty = (old_logprob == -kInfinity) & (logprob == 0.0f);
-      const Floats p = keep(~empty, load<Floats>(now.probabilities + i)), q = load<Floats>(old.probabilities + i);
+    for (int64_t i = first; i < last; i += kLanes) {
+      const float *p = now.probabilities + i, *q = old.probabilities + i;
       p_sum.add(p);
-      q_sum.add(old.probabilities + i);
-      terms.add(term(p, q, old_logprob - logprob));
+      q_sum.add(q);
+      const Floats log_ratio = load<Floats>(old.logprobs + i) - load<Floats>(now.logprobs + i);
+      terms.add(term(load<Floats>(p), load<Floats>(q), log_ratio));
     }
     p_ = p_sum, q_ = q_sum, terms_ = terms;
   }
 
   RLK_INLINE Floats total() {
     const Floats p = p_.rest(), q = q_.rest();
-    terms_.add(term(p, q, kKl ? exact_log(q) - exact_log(p) : Floats{}));
+    Floats logs[] = {p, q};
+    if constexpr (kKl) exact_log(logs);
+    terms_.add(term(p, q, logs[1] - logs[0]));
     return terms_.total();
   }
 
@@ -166,6 +150,7 @@ void divergences_as(const TopkRows& logprobs, const TopkRows& old_logprobs, int6
       const int n_columns = k - column < Columns::kMost ? k - column : Columns::kMost, length = n_columns * kLanes;
       now.take(logprobs, first, count, column, n_columns);
       old.take(old_logprobs, first, count, column, n_columns);
+      if (old.range == Range::Any) clear_empty_slots(now, old, n_registers * length);
       for (int r = 0; r < n_registers; ++r) sums[r].add(now, old, r * length, (r + 1) * length);
     }
     Floats results[Columns::kRows / kLanes];

@@ -3,7 +3,8 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from rlkernels.objectives.program import TOKEN_FIELDS, Program
+from rlkernels.backends.cpu_rewrites import COLUMNS, rewritten, thresholds_of_change
+from rlkernels.objectives.program import Program
 
 
 class Instruction(NamedTuple):
@@ -17,21 +18,23 @@ class Routine(NamedTuple):
     uniform: list[Instruction]
     body: list[Instruction]
     results: Sequence[int]  # always four
+    thresholds: Sequence[int]  # none, or the slots of `thresholds_of_change`
 
 
 def assemble(program: Program) -> tuple[int, int, list[float], list[Routine]]:
     """The arguments of the C++ module's `Program`."""
+    program = rewritten(program)
     steps, reductions = program.steps, program.reductions()
     constants = [index for index, step in enumerate(steps) if step.op == "constant"]
-    first_parameter = len(TOKEN_FIELDS) + program.n_inputs
+    first_parameter = len(COLUMNS) + program.n_inputs
     first_constant = first_parameter + program.n_parameters
 
     given = {index: slot for slot, index in enumerate(constants + reductions, first_constant)}
     for index, (op, _, literal) in enumerate(steps):
-        if op in TOKEN_FIELDS:
-            given[index] = TOKEN_FIELDS.index(op)
+        if op in COLUMNS:
+            given[index] = COLUMNS.index(op)
         elif op in ("input", "parameter"):
-            given[index] = (len(TOKEN_FIELDS) if op == "input" else first_parameter) + int(literal)
+            given[index] = (len(COLUMNS) if op == "input" else first_parameter) + int(literal)
 
     first_free = first_constant + len(constants) + len(reductions)
     passes = [*((steps[index].op, steps[index].operands * 4) for index in reductions), ("terms", program.results)]
@@ -44,7 +47,7 @@ def _routine(program: Program, kind: str, results: Sequence[int], slots: dict[in
     computed, uniform = [index for index in program.needed_for(results) if index not in slots], program.uniform()
     last_reader = {operand: index for index in computed for operand in program.steps[index].operands}
     temporaries = set(computed) - uniform - set(results)
-    routine, free = Routine(kind, [], [], ()), list[int]()
+    routine, free = Routine(kind, [], [], (), ()), list[int]()
     for index in sorted(computed, key=lambda index: index not in uniform):
         op, operands, _ = program.steps[index]
         free += [slots[operand] for operand in temporaries.intersection(operands) if last_reader[operand] == index]
@@ -53,4 +56,5 @@ def _routine(program: Program, kind: str, results: Sequence[int], slots: dict[in
         slots[index] = free.pop()
         instruction = Instruction(op, slots[index], [slots[operand] for operand in (operands * 3)[:3]])
         (routine.uniform if index in uniform else routine.body).append(instruction)
-    return routine._replace(results=[slots[index] for index in results])
+    thresholds = [slots[index] for index in thresholds_of_change(program, results)]
+    return routine._replace(results=[slots[index] for index in results], thresholds=thresholds)

@@ -35,6 +35,17 @@ def test_hardest_inputs_and_a_sample_of_all(kernel, function):
     check(kernel, function, torch.cat([hardest, sample]))
 
 
+@pytest.mark.parametrize("length", [1, 8, 24, 504, 512, 520, 528, 1016, 1024])
+def test_exp_redoes_a_hard_input_wherever_it_lies(kernel, length):
+    """The C++ kernels note the hard inputs of a run, and then redo them two at a time."""
+    if kernel.interpreted:
+        pytest.skip("Triton has one way for every input")
+    alone = torch.full((length, length), -1.0).fill_diagonal_(float.fromhex("-0x1.d2259ap+3"))
+    up_to_the_end = torch.full((length, length), -1.0).where(torch.ones(length, length).tril(-1).bool(), -90.0)
+    for row in torch.cat([alone, up_to_the_end])[::7]:
+        check(kernel, "exp", row)
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("function", HARDEST)
 def test_every_float32(kernel, function):

@@ -65,24 +65,31 @@ def test_rules_and_capsules():
         _C.exact_exp(X.data_ptr(), to_dlpack(X), "baseline", 1)
 
 
+def one_routine(uniform=(), body=(), result=0, thresholds=()):
+    return _C.Program(0, 0, [1.0], [("terms", uniform, body, [result] * 4, thresholds)])
+
+
 @pytest.mark.parametrize(
-    ("uniform", "body", "result"),
+    "fields",
     [
-        ([], [], 6),
-        ([], [], -1),
-        ([], [("neg", 0, [1, 1, 1])], 0),
-        ([], [("neg", 7, [1, 1, 1])], 0),
-        ([], [("neg", 6, [6, 6, 6])], 0),
-        ([], [("tan", 6, [1, 1, 1])], 0),
-        ([], [("exp", 6, [5, 5, 5])], 0),
-        ([], [("neg", 6, [1, 1, 1])] * 513, 0),
-        ([("neg", 6, [0, 0, 0])], [], 0),
+        {"result": 9},
+        {"result": -1},
+        {"body": [("neg", 0, [1, 1, 1])]},
+        {"body": [("neg", 10, [1, 1, 1])]},
+        {"body": [("neg", 9, [9, 9, 9])]},
+        {"body": [("tan", 9, [1, 1, 1])]},
+        {"body": [("neg", 9, [1, 1, 1])] * 513},
+        {"uniform": [("neg", 9, [0, 0, 0])]},
+        {"thresholds": [7]},
+        {"thresholds": [9]},
+        {"thresholds": [8, 8, 8]},
     ],
 )
-def test_a_program_stays_within_its_slots(uniform, body, result):
-    """Slots 0 to 4 are the token's fields, and 5 is the constant."""
+def test_a_program_stays_within_its_slots(fields):
+    """Slots 0 to 7 are the columns, and 8 is the constant."""
+    one_routine(uniform=[("neg", 9, [8, 8, 8])], body=[("neg", 10, [1, 1, 1])], result=10, thresholds=[8, 9])
     with pytest.raises(ValueError, match="must"):
-        _C.Program(0, 0, [1.0], [("terms", uniform, body, [result] * 4)])
+        one_routine(**fields)
 
 
 def test_a_program_gets_its_own_inputs_and_parameters():
