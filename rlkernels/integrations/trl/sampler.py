@@ -83,6 +83,18 @@ def _consequence(is_anchor: bool) -> str:
     return f"drift/ will show movement where there is none{masks}."
 
 
+def check_candidates_are_bounded(args: Any) -> None:
+    """For an engine that returns candidates. TRL's config checks this too, but only while its correction is on."""
+    overrides = args.generation_kwargs or {}
+    if ((top_k := overrides.get("top_k", args.top_k)) or 0) <= 0:
+        name = "generation_kwargs['top_k']" if "top_k" in overrides else "top_k"
+        raise ValueError(
+            f"vLLM needs a top_k above 0, such as 512, to return each token's candidates; got {name}={top_k!r}. The "
+            "trainer asks for them so that top_k, top_p and min_p do not look like drift. Under DPPO or an objective, "
+            "it does so even with vllm_importance_sampling_correction=False."
+        )
+
+
 @contextmanager
 def asking_for_candidates(args: Any) -> Iterator[None]:
     """TRL builds a vLLM engine that returns each token's candidates only while its correction is switched on."""

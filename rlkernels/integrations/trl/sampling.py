@@ -19,6 +19,9 @@ class SamplingTrainer(GeneratingTrainer, trl.GRPOTrainer):
         self._warned_of: set[str] = set()
         self._lengths: list[int] = []
         self._top_tokens: dict[str, Tensor] = {}
+        # A rollout_func may sample with settings of its own.
+        if self.use_vllm and self.rollout_func is None and self.vllm_generation.return_sampling_mask:
+            sampler.check_candidates_are_bounded(self.args)
         if (k := setting(self.args, "dppo_top_k")) is not None:
             if not (self.use_vllm or self.rollout_func):
                 raise ValueError("dppo_top_k needs the sampler's top log-probs, from use_vllm or from a rollout_func")

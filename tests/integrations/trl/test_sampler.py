@@ -106,6 +106,26 @@ def test_dppo_asks_vllm_for_candidates(vllm, mode, correction):
     assert ("sampling/sampling_logp_difference/max" in line) == correction
 
 
+@pytest.mark.parametrize(
+    ("config", "got"),
+    [
+        ({"top_p": 0.9}, "top_k=0"),
+        ({"min_p": 0.1, "vllm_mode": "server"}, "top_k=0"),
+        ({"top_p": 0.9, "top_k": -1}, "top_k=-1"),
+        ({"top_k": 2, "generation_kwargs": {"top_k": 0}}, "generation_kwargs['top_k']=0"),
+    ],
+    ids=str,
+)
+def test_candidates_without_a_top_k_are_refused_before_vllm_rejects_them(vllm, config, got):
+    with pytest.raises(ValueError, match=f"needs a top_k above 0.*got {re.escape(got)}"):
+        make_trainer(ours, **DPPO, use_vllm=True, vllm_importance_sampling_correction=False, **config)
+
+
+def test_a_top_k_in_generation_kwargs_bounds_the_candidates(vllm):
+    config = {"top_p": 0.9, "generation_kwargs": {"top_k": 2}, "vllm_importance_sampling_correction": False}
+    assert make_trainer(ours, **DPPO, use_vllm=True, **config).vllm_generation.return_sampling_mask
+
+
 @pytest.mark.parametrize("top_k", [0, 5])
 def test_top_k_dppo_gets_its_tokens_from_vllm(vllm, top_k):
     """At a bound near 0 any fault in a rival's log-prob would mask tokens; after an update most that may be are."""
@@ -149,6 +169,7 @@ def test_without_candidates_one_warning_names_the_setting(config, named):
     [
         ({"top_k": 2, "loss_type": "dapo"}, {}, "top_k=2"),
         ({"top_k": 2}, {"return_sampling_mask": False}, "top_k=2"),
+        ({"top_p": 0.9}, {"return_sampling_mask": False}, "top_p=0.9"),
         ({"top_k": 2, "generation_kwargs": {"presence_penalty": 1.0}}, {}, "generation_kwargs['presence_penalty']"),
         ({"vllm_structured_outputs_regex": "w3"}, {}, "vllm_structured_outputs_regex='w3'"),
         ({"temperature": 0.5}, {"logprobs_mode": "raw_logprobs"}, "temperature=0.5 with a vLLM server in"),
