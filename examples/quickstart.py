@@ -20,23 +20,19 @@ def roll_out(policy: nn.Module) -> tuple[torch.Tensor, torch.Tensor]:
     return torch.stack(tokens, dim=1), torch.stack(logprobs, dim=1)
 
 
-def group_advantages(rewards: torch.Tensor) -> torch.Tensor:
-    groups = rewards.view(-1, GROUP)
-    return ((groups - groups.mean(1, keepdim=True)) / (groups.std(1, keepdim=True) + 1e-6)).flatten()
-
-
 def main() -> None:
     torch.manual_seed(0)
     policy = nn.Sequential(nn.Embedding(VOCABULARY, 32), nn.Tanh(), nn.Linear(32, VOCABULARY))
     optimizer = torch.optim.Adam(policy.parameters(), lr=0.007)
     dppo = rk.DPPO(delta=0.1)
 
+    print("Training a tiny policy to count. Its reward is the share of its tokens that are right.")
     print("iteration  reward  masked by DPPO  PPO would clip  drift q99")
     for iteration in range(1, ITERATIONS + 1):
         tokens, old_logprobs = roll_out(policy)
         context, completion = tokens[:, :-1], tokens[:, 1:]
         rewards = (completion == (context + 1) % VOCABULARY).float().mean(1)
-        advantages = group_advantages(rewards)
+        advantages = rk.group_advantages(rewards, group_ids=tokens[:, 0])
 
         # Reusing the rollouts lets the policy drift from the sampler, which is when the trust region acts.
         for _ in range(EPOCHS):
