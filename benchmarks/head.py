@@ -1,5 +1,6 @@
 """A head and the PPO loss, forward and backward: the batch, the rivals and the floor that its benchmarks share."""
 
+from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
 
@@ -11,10 +12,12 @@ from benchmarks.harness.contest import NEEDS_GPU, Case, Contender, assert_near, 
 from benchmarks.harness.machine import DEVICE, ON_GPU, seconds_of
 from benchmarks.logprob_formulas import cross_entropy, one_exp_logprobs
 from benchmarks.loss_formulas import clipped
+from rlkernels.ops.vocab.head import CPU_SCRATCH_BYTES
 
 N_SEQUENCES = 8
 PRODUCTS = "floor: the bare products"
 _TILE_WIDTHS = (8192, 32768, 1 << 18) if ON_GPU else (512, 2048, 8192)
+_TRIALS = 3
 
 
 class Batch(NamedTuple):
@@ -166,14 +169,15 @@ def bare_products(hidden, weight, batch):
 
         def seconds_a_column(form):
             n_columns = min(max(form.args[1], 2048), len(matrix))
-            return min(seconds_of(partial(form, n_columns)) for _ in range(2)) / n_columns
+            return seconds_of(partial(form, n_columns)) / n_columns
+
+        def fastest_form(operands):
+            forms = [partial(multiply, operands, width, transposed) for width in widths for transposed in (False, True)]
+            return min(forms * _TRIALS, key=seconds_a_column)  # in rotation, so that no slow spell decides
 
         products = [lambda tile: (live, tile.T), lambda tile: (gradient(tile), tile)]
         products += [lambda tile: (gradient(tile).T, rows)] if weight.requires_grad else []
-        fastest = [
-            min((partial(multiply, operands, w, t) for w in widths for t in (False, True)), key=seconds_a_column)
-            for operands in products
-        ]
+        fastest = [*map(fastest_form, products)]
         return lambda given, *_: [form() for form in fastest if given is hidden]  # they need no warm-up
 
     return Contender(PRODUCTS, load, "floor")
@@ -197,10 +201,11 @@ def head_case(hidden, weight, batch, *, own=None, against=None):
         assert torch.equal(theirs[1].any(-1), batch.has_gradient), "other rows have a gradient than the floor assumes"
 
     others = rivals(weight, batch)
+    scratch = min(others["compiled"].needs_bytes, CPU_SCRATCH_BYTES)
     return Case(
         (hidden, weight, batch),
         [
-            *(own or [ours(with_backward(one_op))]),
+            *(replace(contender, needs_bytes=scratch) for contender in own or [ours(with_backward(one_op))]),
             *(others[name] for name in against or others),
             bare_products(hidden, weight, batch),
         ],

@@ -72,6 +72,15 @@ def test_a_slow_case_spends_no_call_at_full_size_on_anything_but_timing(run):
     assert sizes == [1, 8, 8, 8] or machine.ON_GPU
 
 
+def test_contenders_take_turns_and_each_finds_the_pages_that_it_needs(run, monkeypatch):
+    events = []
+    monkeypatch.setattr(machine, "wake_free_pages", events.append)
+    monkeypatch.setattr(machine, "watch_peak", lambda: lambda: 7)
+    others = (rival(name, lambda x, name=name: events.append(name) or x + x) for name in "ab")
+    run(*others)
+    assert events[-10:] == [7, 7, "a", 7, "b"] * 2
+
+
 def test_a_rival_that_cannot_run_is_shown_with_the_reason(run):
     result = run(
         Contender("absent", lambda: importlib.import_module("no_such_rival")),

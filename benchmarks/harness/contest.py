@@ -2,6 +2,8 @@
 
 import copy
 import gc
+import itertools
+import math
 import traceback
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
@@ -61,72 +63,99 @@ def assert_near(theirs: Tensor, expected: Tensor, tolerance: float) -> None:
 
 
 def run(benchmark: BenchmarkFixture, label: str, case: Case, least_calls: int, seconds: float) -> Result:
-    """A rival's failure is noted, so that the others still run. One of ours is raised."""
+    """The contenders take `least_calls` turns each, in rotation, so that a slow spell of the machine hits them alike.
+
+    A rival's failure is noted, so that the others still run. One of ours is raised.
+    """
     torch.compiler.reset()
     # A fixture times one function, so the other contenders get copies of it.
     timers = [benchmark, *(copy.copy(benchmark) for _ in case.contenders[1:])]
-    figures, digests = {}, []
-    for contender, timer in zip(case.contenders, timers, strict=True):
-        name, role = contender.name, contender.role
-        timer.group, timer.name, timer.fullname, timer.extra_info = label, name, f"{timer.fullname}::{name}", {}
-        gc.collect()  # the last contender's tensors may hang in a cycle
-        if contender.skip or contender.needs_bytes > _USABLE_SHARE_OF_MEMORY * machine.free_bytes():
-            figures[name] = Figures(role, note=contender.skip or f"would need {contender.needs_bytes / 1e9:.0f} GB")
-            continue
-        try:
-            figures[name] = _measure(timer, contender, case, digests, least_calls, seconds)
-        except Exception as error:
-            if role != "rival":
-                raise
-            figures[name] = _failure(error)
-        finally:
-            gc.unfreeze()
-    return Result(figures, case.counts)
+    pairs, entries, figures, digests = zip(case.contenders, timers, strict=True), {}, {}, []
+    try:
+        for turn, (contender, timer) in itertools.product(range(least_calls), pairs):
+            name = contender.name
+            if turn == 0 and (reason := _reason_to_skip(contender)):
+                figures[name] = Figures(contender.role, note=reason)
+            if name in figures:
+                continue
+            try:
+                if turn == 0:
+                    timer.group, timer.name, timer.fullname = label, name, f"{timer.fullname}::{name}"
+                    entries[name] = _Entry(timer, contender, case, digests)
+                entries[name].take_turn(seconds / least_calls)
+            except Exception as error:
+                if contender.role != "rival":
+                    raise
+                figures[name] = _failure(error)
+    finally:
+        gc.unfreeze()
+    names = (contender.name for contender in case.contenders)
+    return Result({name: figures.get(name) or entries[name].figures() for name in names}, case.counts)
 
 
-def _measure(
-    timer: BenchmarkFixture, contender: Contender, case: Case, digests: list[Any], calls: int, seconds: float
-) -> Figures:
-    step, outputs, peaks = contender.load(), [], []
-    is_first, peak = True, None
+def _reason_to_skip(contender: Contender) -> str:
+    gc.collect()  # the last contender's tensors may hang in a cycle
+    is_too_large = contender.needs_bytes > _USABLE_SHARE_OF_MEMORY * machine.free_bytes()
+    return contender.skip or (f"would need {contender.needs_bytes / 1e9:.0f} GB" if is_too_large else "")
 
-    def set_up() -> None:
-        nonlocal peak
+
+class _Entry:
+    """A contender that is loaded and warm. Its first call has its memory measured and its result checked."""
+
+    def __init__(self, timer: BenchmarkFixture, contender: Contender, case: Case, digests: list[Any]) -> None:
+        self._timer, self._contender, self._case, self._digests = timer, contender, case, digests
+        timer.extra_info = {"role": contender.role}
+        # A fixture also times only once, so later turns get copies, which are no benchmarks of their own.
+        self._spare = copy.copy(timer)
+        self._spare._add_stats = lambda _: None
+        self._step, self._outputs, self._peaks = contender.load(), [], []
+        self._is_first, self._peak, self._estimate = True, None, math.inf
+
+        is_slow = case.small_inputs is not None and not machine.ON_GPU
         contender.before()
-        peak = machine.watch_peak() if is_first or (case.fresh_memory and not machine.ON_GPU) else None
+        self._step(*(case.small_inputs if is_slow and not contender.static else case.inputs))
+        gc.collect()
+        gc.freeze()  # a full collection of the rivals' libraries takes longer than most calls
+        with torch.compiler.set_stance("fail_on_recompile"):
+            for _ in range(0 if is_slow else 2):  # measuring the memory makes a short call slow
+                self._set_up()
+                self._estimate = machine.seconds_of(self._call)
+                self._tear_down()
+
+    def take_turn(self, seconds: float) -> None:
+        gc.collect()
+        machine.wake_free_pages(max([self._contender.needs_bytes, *self._peaks]) + self._case.output_bytes)
+        timer = copy.copy(self._spare) if self._timer.stats else self._timer
+        calls = max(1, int(seconds / self._estimate))
+        with torch.compiler.set_stance("fail_on_recompile"):
+            timer.pedantic(self._call, setup=self._set_up, teardown=self._tear_down, rounds=calls)
+        if timer is not self._timer:
+            self._timer.stats.stats.data += timer.stats.stats.data
+
+    def figures(self) -> Figures:
+        stats, about = self._timer.stats.stats, self._timer.extra_info
+        about["peak_bytes"] = max(self._peaks, default=None)
+        return Figures(seconds=stats.median, iqr=stats.iqr, fastest=stats.min, calls=stats.rounds, **about)
+
+    def _set_up(self) -> None:
+        self._contender.before()
+        is_watched = self._is_first or (self._case.fresh_memory and not machine.ON_GPU)
+        self._peak = machine.watch_peak() if is_watched else None
         machine.synchronize()
 
-    def call() -> None:
-        outputs.append(step(*case.inputs))
+    def _call(self) -> None:
+        self._outputs.append(self._step(*self._case.inputs))
         machine.synchronize()
 
-    def tear_down() -> None:
-        nonlocal is_first
-        if peak and contender.role != "floor":
-            peaks.append(max(peak() - case.output_bytes, 0))
-        if is_first and contender.role != "floor":
-            digests.append(case.digest(outputs[0]))
+    def _tear_down(self) -> None:
+        case, digests, output = self._case, self._digests, self._outputs.pop()
+        if self._peak and self._contender.role != "floor":
+            self._peaks.append(max(self._peak() - case.output_bytes, 0))
+        if self._is_first and self._contender.role != "floor":
+            digests.append(case.digest(output))
             if len(digests) > 1:
                 case.check(digests.pop(), digests[0])
-        is_first = False
-        outputs.clear()
-
-    is_slow = case.small_inputs is not None and not machine.ON_GPU
-    contender.before()
-    step(*(case.small_inputs if is_slow and not contender.static else case.inputs))
-    gc.collect()
-    gc.freeze()  # a full collection of the rivals' libraries takes longer than most calls
-    machine.wake_free_pages(contender.needs_bytes + case.output_bytes)
-    with torch.compiler.set_stance("fail_on_recompile"):
-        for _ in range(0 if is_slow else 2):  # the first has its memory measured, which makes a short call slow
-            set_up()
-            estimate = machine.seconds_of(call)
-            tear_down()
-            calls = max(calls, int(seconds / estimate))
-        timer.pedantic(call, setup=set_up, teardown=tear_down, rounds=calls)
-    stats = timer.stats.stats
-    timer.extra_info.update(role=contender.role, peak_bytes=max(peaks, default=None))
-    return Figures(seconds=stats.median, iqr=stats.iqr, fastest=stats.min, calls=stats.rounds, **timer.extra_info)
+        self._is_first = False
 
 
 def _failure(error: Exception) -> Figures:
