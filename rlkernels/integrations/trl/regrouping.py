@@ -74,7 +74,7 @@ class Regrouping(TrainerCallback):
         if len(self._originals) == 1 or not first.keys() <= self._keys:
             return list(self._originals)
         rows = {key: _joined([batch[key] for batch in self._originals]) for key in first if first[key].dim()}
-        self._order = _by_prompt(rows["prompt_ids"], rows["completion_ids"], size)
+        self._order = _heaviest_first(_by_prompt(rows["prompt_ids"], rows["completion_ids"], size), rows, size)
         return [first | self._trimmed({key: rows[key][part] for key in rows}) for part in self._order.split(size)]
 
     def _trimmed(self, batch: MicroBatch) -> MicroBatch:
@@ -101,6 +101,14 @@ def _by_prompt(prompt_ids: Tensor, completion_ids: Tensor, size: int) -> Tensor:
             batch += group[:room]
             group = group[room:]
     return torch.tensor(batches).flatten()
+
+
+def _heaviest_first(order: Tensor, rows: MicroBatch, size: int) -> Tensor:
+    """Only the first micro-batch runs before the gradients take up memory, so it gets the most tokens with a graph."""
+    has_advantage = (rows["advantages"] != 0).view(len(order), -1).any(1)
+    tokens = ((rows["prompt_mask"].sum(1) + rows["completion_mask"].sum(1)) * has_advantage).cpu()
+    batches = order.view(-1, size)
+    return batches[tokens[batches].sum(1).argsort(descending=True, stable=True)].flatten()
 
 
 def _joined(parts: Any) -> Tensor:

@@ -170,6 +170,18 @@ def test_regrouping_keeps_stock_weights_and_logs(config, is_regrouped, monkeypat
     assert sum(run.prompts) < sum(stock.prompts) if is_regrouped else run.prompts == stock.prompts
 
 
+def test_the_micro_batch_with_the_most_to_differentiate_comes_first(monkeypatch):
+    def watched(trainer, model, inputs, **keywords):
+        seen.append(int(inputs["advantages"].count_nonzero()))
+        return compute_loss(trainer, model, inputs, **keywords)
+
+    seen, compute_loss = [], trl.GRPOTrainer.compute_loss
+    monkeypatch.setattr(trl.GRPOTrainer, "compute_loss", watched)
+    rewards = [0.0] * 4 + [0.0, 1.0, 1.0, 2.0] + [0.0] * 4 + [0.0, 0.25, 1.0, 2.0]
+    tokens_run(reward_funcs=lambda **_: rewards)
+    assert seen == [4, 2, 0, 0]
+
+
 def test_groups_are_packed_whole_where_they_fit():
     prompts = torch.tensor([0, 1, 2, 3, 4, 0, 1, 2, 0, 1, 2, 4])[:, None]
     order = _by_prompt(prompts, torch.arange(12)[:, None], 6)
