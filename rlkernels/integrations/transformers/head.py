@@ -16,7 +16,7 @@ from weakref import WeakKeyDictionary
 import torch
 from torch import Tensor, nn
 
-from rlkernels.integrations.transformers import wrappers
+from rlkernels.integrations.transformers import tied_embedding, wrappers
 from rlkernels.ops.arguments import FLOAT_DTYPES, is_dtensor
 
 _CHECK_TOKENS = 4
@@ -96,7 +96,7 @@ def call_with_head(
     results: list[tuple[Any, ...]] = []
 
     def stand_in(layer: Any, hidden: Tensor) -> Tensor:
-        weight, bias = layer.weight, layer.bias
+        weight, bias = aliases.get(layer.weight, layer.weight), layer.bias
         known = _known_logits(weight)
         if transform.n_tokens < len(weight):
             weight, bias = weight[: transform.n_tokens], None if bias is None else bias[: transform.n_tokens]
@@ -104,7 +104,8 @@ def call_with_head(
         results.append(work(hidden, Head(weight, options)))
         return _Follows.apply(known, False, *filter(_has_graph, results[-1]))
 
-    output = _call(model, inputs, stand_in)
+    with tied_embedding.sharing_gradient(model, linear_layers(model)) as aliases:
+        output = _call(model, inputs, stand_in)
     logits = wrappers.logits_of(model, output)
     if len(results) != 1 or not transform.still_holds(logits):
         _transforms.pop(wrappers.causal_lm(model), None)
