@@ -178,12 +178,15 @@ inline void scale_gradient_block(const float* gradient, Column scale, int length
   if (out == gradient && std::memcmp(gradient, kZeros, length * sizeof(float)) == 0) return;
   Buffer<float> gradient_buffer, scale_buffer, tail;
   const float* unscaled = stage({gradient, 1, DType::Float32}, length, gradient_buffer);
-  const float* scales = stage(scale, length, scale_buffer);
+  // One scale for all tokens stays in one register's worth of the buffer.
+  const float* scales = stage(scale, scale.stride ? length : kLanes, scale_buffer);
+  const int position_mask = scale.stride ? -1 : 0;
   const int size = out_dtype == DType::Float32 ? 4 : 2;
   // The last register of a ragged block would run past the output.
   char* target = static_cast<char*>(length % kLanes ? tail.data : out);
   for (int i = 0; i < length; i += kLanes) {
-    const Floats x = load<Floats>(unscaled + i), scaled = keep(x != 0.0f, x * load<Floats>(scales + i));
+    const Floats x = load<Floats>(unscaled + i);
+    const Floats scaled = keep(x != 0.0f, x * load<Floats>(scales + (i & position_mask)));
     if (out_dtype == DType::Float32) {
       store(target + i * size, scaled);
     } else if (out_dtype == DType::BFloat16) {
