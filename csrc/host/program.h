@@ -93,7 +93,8 @@ class Program {
     routine.n_numbers = n_numbers_;
     routine.n_uniform_instructions = uniform.size();
     routine.n_instructions = uniform.size() + body.size();
-    routine.n_slots = routine.first_temporary = n_columns + n_numbers_ + uniform.size();
+    const int first_temporary = n_columns + n_numbers_ + uniform.size();
+    routine.n_slots = first_temporary;
 
     const auto within = [](int slot, int first, int last) {
       require(first <= slot && slot < last, "every instruction", "name slots that it may use");
@@ -103,20 +104,20 @@ class Program {
       if (slot < column::kSize) routine.reads[slot] = true;
     };
     for (const auto& [name, out, operands] : uniform) {
-      within(out, n_columns + n_numbers_, routine.first_temporary);
+      within(out, n_columns + n_numbers_, first_temporary);
       for (const int operand : operands) within(operand, n_columns, out);
       pass.code.push_back({find_op(name), out, {operands[0], operands[1], operands[2]}});
     }
     for (const auto& [name, out, operands] : body) {
       std::for_each(operands.begin(), operands.end(), read);
-      within(out, routine.first_temporary, routine.n_slots + 1);
+      within(out, first_temporary, routine.n_slots + 1);
       routine.n_slots = std::max(routine.n_slots, out + 1);
       pass.code.push_back({find_op(name), out, {operands[0], operands[1], operands[2]}});
     }
     std::for_each(results.begin(), results.end(), read);
     std::copy(results.begin(), results.end(), routine.results);
     require(thresholds.size() <= std::size(routine.thresholds), "a routine", "have at most two thresholds");
-    for (const int slot : thresholds) within(slot, n_columns, routine.first_temporary);
+    for (const int slot : thresholds) within(slot, n_columns, first_temporary);
     routine.only_compares = !thresholds.empty();
     if (routine.only_compares) routine.thresholds[0] = thresholds.front(), routine.thresholds[1] = thresholds.back();
     routine.code = pass.code.data();  // which stays where it is when the vector is moved

@@ -23,7 +23,7 @@ RLK_INLINE Floats square_root(Floats x) {
 template <class Function>
 RLK_INLINE void map_slots(const float* a, const float* b, const float* c, float* out, int length, Function function) {
   const auto one_register = [&](int64_t i) {
-    store(out + i, function(load<Floats>(a + i), load<Floats>(b + i), load<Floats>(c + i)));
+    store(out + i, bit_cast<Floats>(function(load<Floats>(a + i), load<Floats>(b + i), load<Floats>(c + i))));
   };
   if (length == kStrip) {
 #pragma GCC unroll 8
@@ -96,16 +96,17 @@ class Interpreter {
   RLK_INLINE void run(Consume consume) const {
     if (tokens_.end == 0) return;
     const int n_columns = column::kSize + routine_.n_inputs, n_own = routine_.n_slots - n_columns;
-    // A program's needs are bounded by kMaxSteps, and the usual one takes a few kilobytes.
-    float* own = static_cast<float*>(__builtin_alloca_with_align(n_own * kStrip * sizeof(float), 8 * kCacheLine));
+    // The usual program takes a few kilobytes of the stack. With shorter strips even the largest takes about 64.
+    const int strip = n_own <= kMaxSteps / 8 ? kStrip : kStrip / 8;
+    float* own = static_cast<float*>(__builtin_alloca_with_align(n_own * strip * sizeof(float), 8 * kCacheLine));
     float** slots = static_cast<float**>(__builtin_alloca(routine_.n_slots * sizeof(float*)));
-    for (int slot = 0; slot < n_own; ++slot) slots[n_columns + slot] = own + slot * kStrip;
+    for (int slot = 0; slot < n_own; ++slot) slots[n_columns + slot] = own + slot * strip;
 
     // A uniform value fills a strip too, so that one loop serves every mix of operands.
-    const int longest = tokens_.end < kStrip ? tokens_.end : kStrip;
+    const int longest = tokens_.end < strip ? tokens_.end : strip;
     for (int number = 0; number < routine_.n_numbers; ++number) {
       const Floats value = splat(numbers_[number]);
-      for (int i = 0; i < longest; i += kLanes) store(own + number * kStrip + i, value);
+      for (int i = 0; i < longest; i += kLanes) store(own + number * strip + i, value);
     }
     const Instruction* body = routine_.code + routine_.n_uniform_instructions;
     const Instruction* const last = routine_.code + routine_.n_instructions;
@@ -113,8 +114,8 @@ class Interpreter {
     take_probabilities(slots);
 
     const int* results = routine_.results;
-    for (int first = 0; first < tokens_.end; first += kStrip) {
-      const int length = tokens_.end - first < kStrip ? tokens_.end - first : kStrip;
+    for (int first = 0; first < tokens_.end; first += strip) {
+      const int length = tokens_.end - first < strip ? tokens_.end - first : strip;
       // The host has checked that no instruction writes a column.
       for (int slot = 0; slot < n_columns; ++slot) slots[slot] = const_cast<float*>(columns_[slot]) + first;
       for (const Instruction* step = body; step != last; ++step) execute(*step, slots, length);

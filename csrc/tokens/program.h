@@ -30,7 +30,7 @@ struct Routine {
   int n_uniform_instructions;  // these come first, and run once a block
   int n_instructions;
   int n_inputs, n_numbers;
-  int first_temporary, n_slots;
+  int n_slots;
   int results[4];  // the fields of a `Term`, or first the value to reduce
   bool reads[column::kSize];
   bool only_compares;  // it only compares p − q with the two uniform slots below, or with their negatives

@@ -1,6 +1,8 @@
 """The kernels run a program traced from an objective, and the reference runs its function under autograd."""
 
 import math
+import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -127,3 +129,22 @@ def test_the_threads_change_no_bit(set_threads):
         set_threads(threads)
         results.append(rk.policy_loss(*batch, objective=every_primitive(), inputs=users_inputs(batch[1])))
     assert_same_bits(*([loss, stats.to_dict()] for loss, stats in results))
+
+
+def test_the_longest_program_fits_the_small_stack_of_a_thread():
+    @rk.custom_objective
+    def longest(token, a=-0.5):
+        for _ in range(495):
+            a = a.abs()
+        return token.ratio * a
+
+    batch = make_batch((2, 1030))
+    usual = threading.stack_size(384 * 1024)
+    try:
+        with ThreadPoolExecutor(1) as thread:
+            ours = thread.submit(rk.policy_loss, *batch, objective=longest(), reduction="none").result()
+    finally:
+        threading.stack_size(usual)
+    assert_same_bits(
+        [ours.loss], [rk.policy_loss(*batch, objective=longest(), reduction="none", backend="reference").loss]
+    )
