@@ -2,7 +2,8 @@
 
 The ops run on DPPO cases with known answers, on a generated batch in float32,
 bfloat16 and float16, and on each BATCH.npz. float64 is tried on the reference
-alone. Without a GPU, TRITON_INTERPRET=1 adds Triton's interpreter.
+alone. Without a GPU, TRITON_INTERPRET=1 adds Triton's interpreter. The
+reference is an op's pure-torch version, and each op makes one of two promises:
 
   same bits         Every result equals that of the reference on the CPU.
   torch's accuracy  The root-mean-square error against float64 is within the
@@ -10,9 +11,10 @@ alone. Without a GPU, TRITON_INTERPRET=1 adds Triton's interpreter.
                     millionth of the result is allowed on top, since torch may
                     be lucky on so few rows.
 
-In a saved batch, adv may have one value a sequence, and float64 log-probs are
-rounded to float32. A batch holds no logits, so the log-prob ops score a small
-random head, at the tokens whose log-probs are nearest to the batch's.
+In a saved batch, adv may have one value for each sequence, and float64
+log-probs are rounded to float32. A batch holds no logits, so the log-prob ops
+score a small random head, at the tokens whose log-probs are nearest to the
+batch's.
 
 A broken promise or an exception goes to standard error as it happens, and the
 audit goes on. With --json, "ops" lists the ops, and each member of "targets"
@@ -25,7 +27,7 @@ known answer, there is no kernel to audit, or a GPU's kernels cannot be loaded.
 With --losses, the file must define make_loss, token_terms and diagnostics, as
 rlkernels.integrations.tinker does. They are called for "grpo" and "dppo", with
 one-dimensional float64 log-probs and integer advantages and masks. If
-make_loss or diagnostics takes no delta, it skips the cases that need 0.125.
+make_loss or diagnostics takes no delta, it skips the cases with delta=0.125.
 
 Gradients must agree to a relative 1e-4, so float32 code passes. Loss values
 are not judged, since correct DPPO surrogates differ in value. diagnostics must
@@ -71,7 +73,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         nargs="*",
         type=Path,
         metavar="BATCH.npz",
-        help="saved batches to replay too, with the arrays current_lp, sampler_lp, adv and mask",
+        help="also audit the ops on these saved batches, with the arrays current_lp, sampler_lp, adv and mask",
     )
     subject = parser.add_mutually_exclusive_group()
     subject.add_argument(
@@ -81,7 +83,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--losses",
         type=Path,
         metavar="FILE.py",
-        help="audit this file's make_loss, token_terms and diagnostics on the forced cases, in place of the kernels",
+        help="audit the Tinker losses in this file on cases with known answers, in place of the kernels",
     )
     parser.add_argument("--json", action="store_true", help="print the report as JSON")
 

@@ -13,8 +13,10 @@ second, unless the names say the opposite, as "yes no", "true false",
 The method is split conformal prediction. A random half of the examples gives
 the temperature, between 0.01 and 1,000, with the least negative
 log-likelihood. Each of the n other examples scores 1 - p of its true label,
-and q_hat is the score of rank ceil((n + 1)(1 - alpha)) from the smallest. With
---holdout, all of FILE gives the temperature, and the holdout gives q_hat.
+and the threshold q_hat is the score of rank ceil((n + 1)(1 - alpha)) from the
+smallest. With --holdout, all of FILE gives the temperature, and the holdout
+gives q_hat. A request's prediction set then holds each label whose probability
+p has 1 - p <= q_hat.
 """
 
 import argparse
@@ -40,18 +42,37 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "examples",
         type=Path,
         metavar="FILE",
-        help='JSON Lines or a JSON array of {"logits", "label"}, or an .npz of logits and labels',
+        help="the saved logits and true labels, as JSON Lines, a JSON array or an .npz file",
     )
-    parser.add_argument("--model", type=Path, metavar="FOLDER", help="the model, whose config.json names the labels")
-    parser.add_argument("--labels", nargs="+", metavar="NAME", help="the labels, in the order of the logits")
     parser.add_argument(
-        "--alpha", type=float, default=0.1, help="the share of sets that may miss the true label (default: %(default)s)"
+        "--model", type=Path, metavar="FOLDER", help="the model's folder, whose config.json names the labels"
+    )
+    parser.add_argument("--labels", nargs="+", metavar="NAME", help="the labels' names, in the order of the logits")
+    parser.add_argument(
+        "--alpha",
+        type=float,
+        default=0.1,
+        help="the share of prediction sets that may miss the true label (default: %(default)s)",
     )
     split = parser.add_mutually_exclusive_group()
-    split.add_argument("--holdout", type=Path, metavar="FILE", help="the threshold's examples (default: half of FILE)")
-    split.add_argument("--seed", type=int, help="of the random split into halves (default: 0)")
-    parser.add_argument("--fallback-to-top", action="store_true", help="answer an empty set with the top label")
-    parser.add_argument("--output", type=Path, metavar="FILE", help="default: calibration.json, in FOLDER if given")
+    split.add_argument(
+        "--holdout",
+        type=Path,
+        metavar="FILE",
+        help="fit the threshold on these examples (default: a random half of the first FILE)",
+    )
+    split.add_argument("--seed", type=int, help="the seed for splitting the examples into halves (default: 0)")
+    parser.add_argument(
+        "--fallback-to-top",
+        action="store_true",
+        help="if the prediction set is empty, answer with the most likely label and not with 'unsure'",
+    )
+    parser.add_argument(
+        "--output",
+        type=Path,
+        metavar="FILE",
+        help="the file to write (default: calibration.json, in the --model folder or else the current one)",
+    )
 
 
 def run(arguments: argparse.Namespace) -> int:

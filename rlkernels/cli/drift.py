@@ -1,7 +1,9 @@
 """Report how far the policy drifted in a recorded run, and whether the trust region acted.
 
 Every count is computed afresh from the recorded tensors, under the settings
-that the update logged. An epoch is a pass over the same rollouts.
+that the update logged. An update is one optimiser step, and an epoch is a pass
+over the same rollouts. A token's drift is the change in its probability since
+it was sampled. A token is masked if DPPO stops its gradient.
 
 Did the policies come too far apart? This is checked in every epoch. An update
 is over the limit if more than --max-masked-fraction of its tokens are masked
@@ -46,23 +48,33 @@ from rlkernels.objectives import DPPO, PPO
 _EXIT_FAILED_CHECK = 1
 _MAX_ROWS = 20
 _THRESHOLD_HELP = {
-    "min_masked_fraction": "least share of tokens that DPPO masks",
-    "max_masked_fraction": "largest share of tokens that DPPO masks, in any epoch and over time",
-    "min_clip_fraction": "least share of tokens that PPO would clip",
-    "min_drift_q90": "least 90th percentile of |p - q|",
-    "expected_calls": "number of updates; it is checked only if given",
+    "min_masked_fraction": "DPPO must mask at least this share of the tokens",
+    "max_masked_fraction": "DPPO may mask at most this share of the tokens, in any epoch or burst of updates",
+    "min_clip_fraction": "the share of tokens that PPO would clip must reach this",
+    "min_drift_q90": "the 90th percentile of drift must reach this",
+    "expected_calls": "the number of updates that the epoch must have (default: any)",
 }
 _VERDICTS = {True: Text("pass", "green"), False: Text("FAIL", "bold red"), None: Text("n/a", "dim")}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.usage = "%(prog)s RUN_DIR [options]"  # after --delta, RUN_DIR would pass for one more value
-    parser.add_argument("run_dir", type=Path, metavar="RUN_DIR", help="the folder with events.jsonl")
     parser.add_argument(
-        "--output-dir", type=Path, metavar="D", help="for analysis.json and drift.png (default: RUN_DIR)"
+        "run_dir", type=Path, metavar="RUN_DIR", help="the recorded run's folder, which holds events.jsonl"
     )
     parser.add_argument(
-        "--delta", type=float, nargs="+", action="extend", default=[], help="show what each delta would have masked"
+        "--output-dir",
+        type=Path,
+        metavar="D",
+        help="the folder to write analysis.json and drift.png to (default: RUN_DIR)",
+    )
+    parser.add_argument(
+        "--delta",
+        type=float,
+        nargs="+",
+        action="extend",
+        default=[],
+        help="show how many tokens DPPO would have masked at each of these values of its threshold",
     )
     checks = parser.add_argument_group(f"checks, on epoch {CHECKED_EPOCH} unless stated")
     checks.add_argument("--strict", action="store_true", help="exit with status 1 if a check fails")
@@ -75,9 +87,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
             help=_THRESHOLD_HELP[field.name] + ("" if field.type is int else " (default: %(default)s)"),
         )
     settings = parser.add_argument_group("the run's own settings, for updates that logged none")
-    settings.add_argument("--run-delta", type=float, metavar="X", help=f"DPPO's delta (default: {DPPO()._delta()})")
-    settings.add_argument("--run-ratio-cap", type=float, metavar="X", help=f"DPPO's cap (default: {DPPO().ratio_cap})")
-    settings.add_argument("--run-epsilon", type=float, metavar="X", help=f"PPO's epsilon (default: {PPO().epsilon})")
+    settings.add_argument("--run-delta", type=float, metavar="X", help=f"DPPO's threshold (default: {DPPO()._delta()})")
+    settings.add_argument(
+        "--run-ratio-cap", type=float, metavar="X", help=f"DPPO's cap on the ratio (default: {DPPO().ratio_cap})"
+    )
+    settings.add_argument("--run-epsilon", type=float, metavar="X", help=f"PPO's clip range (default: {PPO().epsilon})")
 
 
 def run(arguments: argparse.Namespace) -> int:

@@ -42,36 +42,82 @@ _HANDLER_OPTIONS = ("device", "dtype", "max_tokens", "max_items", "max_request_t
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("model", metavar="MODEL", help="a model's folder, or its name on the hub")
+    parser.add_argument("model", metavar="MODEL", help="a model's folder, or its name on the Hugging Face Hub")
     server = parser.add_argument_group("the server")
-    server.add_argument("--host", default="127.0.0.1", help="there is no authentication (default: %(default)s)")
-    server.add_argument("--port", type=int, default=8000, help="0 picks a free one (default: %(default)s)")
     server.add_argument(
-        "--queue-size", type=int, default=32, metavar="N", help="requests that may wait (default: %(default)s)"
+        "--host",
+        default="127.0.0.1",
+        help="the address to listen on. Whoever can reach it can use the model (default: %(default)s)",
     )
     server.add_argument(
-        "--max-body-bytes", type=int, default=4 * 2**20, metavar="N", help="of a request (default: %(default)s)"
+        "--port", type=int, default=8000, help="the port to listen on, or 0 for any free one (default: %(default)s)"
+    )
+    server.add_argument(
+        "--queue-size",
+        type=int,
+        default=32,
+        metavar="N",
+        help="the most requests that may wait for the model (default: %(default)s)",
+    )
+    server.add_argument(
+        "--max-body-bytes",
+        type=int,
+        default=4 * 2**20,
+        metavar="N",
+        help="the largest size of a request's body, in bytes (default: %(default)s)",
     )
     server.add_argument(
         "--client-timeout",
         type=float,
         default=DEFAULT_CLIENT_TIMEOUT,
         metavar="SECONDS",
-        help="for a client to send its headers, to send its body, and to read its reply (default: %(default)s)",
+        help="how long a client may take to send its headers, to send its body, or to read its reply "
+        "(default: %(default)s)",
     )
     model = parser.add_argument_group("the model")
-    model.add_argument("--device", help="default: the GPU, if there is one")
-    model.add_argument("--dtype", choices=list(DTYPES), help="default: the checkpoint's on a GPU, float32 on a CPU")
     model.add_argument(
-        "--max-tokens", type=int, metavar="N", help=f"default: {DEFAULT_MAX_TOKENS:,}, or the model's limit if lower"
+        "--device", help="where the model runs, such as cpu or cuda:1 (default: the GPU, if there is one)"
     )
-    model.add_argument("--max-items", type=int, metavar="N", help=f"of a list to score (default: {DEFAULT_MAX_ITEMS})")
     model.add_argument(
-        "--max-request-tokens", type=int, metavar="N", help=f"of a whole list (default: {DEFAULT_MAX_REQUEST_TOKENS:,})"
+        "--dtype",
+        choices=list(DTYPES),
+        help="the model's precision (default: the checkpoint's on a GPU, and float32 on a CPU)",
     )
-    model.add_argument("--calibration", type=Path, metavar="FILE", help="default: MODEL's calibration.json, if any")
-    model.add_argument("--canary", type=Path, metavar="FILE", help="default: MODEL's canary.json, if any")
-    model.add_argument("--handler", type=Path, metavar="FILE", help="run the EndpointHandler of this Python file")
+    model.add_argument(
+        "--max-tokens",
+        type=int,
+        metavar="N",
+        help="the most tokens that the model may read at once "
+        f"(default: {DEFAULT_MAX_TOKENS:,}, or the model's own limit if that is lower)",
+    )
+    model.add_argument(
+        "--max-items",
+        type=int,
+        metavar="N",
+        help=f"the most completions that one request may list for scoring (default: {DEFAULT_MAX_ITEMS})",
+    )
+    model.add_argument(
+        "--max-request-tokens",
+        type=int,
+        metavar="N",
+        help="the most tokens in all the prompts and completions of one request "
+        f"(default: {DEFAULT_MAX_REQUEST_TOKENS:,}, or --max-tokens if that is higher)",
+    )
+    model.add_argument(
+        "--calibration",
+        type=Path,
+        metavar="FILE",
+        help="a classifier's file from `rlkernels calibrate` (default: MODEL's calibration.json, if any)",
+    )
+    model.add_argument(
+        "--canary",
+        type=Path,
+        metavar="FILE",
+        help="saved answers that the model must reproduce before it serves (default: MODEL's canary.json, if any)",
+    )
+    model.add_argument(
+        "--handler", type=Path, metavar="FILE", help="serve with the EndpointHandler class of this Python file"
+    )
 
 
 def run(arguments: argparse.Namespace) -> int:

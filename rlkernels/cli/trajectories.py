@@ -1,7 +1,8 @@
 """Look for collapse in a run's episodes, and for the step where it starts.
 
-The report follows the reward, the length, and these symptoms in each episode's
-final message. The limit is on a symptom's rise, in percentage points.
+An episode is one rollout. The report follows the reward, the length, and these
+symptoms in each episode's final message. The limit is on the rise in the share
+of episodes with the symptom, in percentage points.
 
   symptom          limit  the message
   repetitive       10     has 200 characters or more, and zlib compresses its
@@ -81,12 +82,22 @@ _STYLES = {"critical": "bold red", "warning": "yellow", "change": ""}
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     source = parser.add_mutually_exclusive_group(required=True)
-    source.add_argument("dir", nargs="?", type=Path, metavar="DIR", help="the folder with step_N/train/*.json")
-    source.add_argument("--trajectories-dir", type=Path, metavar="DIR", help="the same, as an option")
-    parser.add_argument("--output-dir", type=Path, metavar="D", help="for trajectory_analysis.* (default: DIR)")
-    parser.add_argument("--no-graph", action="store_true", help="write no plot")
+    source.add_argument(
+        "dir", nargs="?", type=Path, metavar="DIR", help="the recorded run's folder, which holds step_N/train/*.json"
+    )
+    source.add_argument("--trajectories-dir", type=Path, metavar="DIR", help="another way to give DIR")
     parser.add_argument(
-        "--marker", action="append", metavar="TEXT", help="count this text in a final message as a symptom; repeatable"
+        "--output-dir",
+        type=Path,
+        metavar="D",
+        help="the folder to write trajectory_analysis.csv and its plot to (default: DIR)",
+    )
+    parser.add_argument("--no-graph", action="store_true", help="do not write the plot")
+    parser.add_argument(
+        "--marker",
+        action="append",
+        metavar="TEXT",
+        help="count this text in a final message as a symptom. You may give this option several times",
     )
 
 
