@@ -76,3 +76,11 @@ def test_an_install_without_a_compiler(packages, venv):
     program = "import torch, rlkernels as rk; assert rk.dppo_mask(*torch.zeros(3, 5)).all()"
     used = subprocess.run([venv / "bin/python", "-I", "-c", program], capture_output=True, text=True, check=True)
     assert "Install g++" in used.stderr
+
+
+def test_an_editable_install_is_found_from_beside_a_clone_of_the_same_name(venv, tmp_path):
+    clone = copy_checkout(tmp_path / "rlkernels")
+    install(venv, "--no-deps", "--editable", clone, env={"RLKERNELS_BUILD_CPP": "0"})
+    program = "import importlib.util; print(importlib.util.find_spec('rlkernels').origin)"
+    found = run(venv / "bin/python", "-c", program, cwd=tmp_path, capture=True)
+    assert found.strip() == str(clone / "rlkernels/__init__.py")
