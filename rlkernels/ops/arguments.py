@@ -93,4 +93,7 @@ def _warn(message: str) -> None:
 
 def check_instance(name: str, value: object, kind: type, example: str) -> None:
     if not isinstance(value, kind):
-        raise TypeError(f"{name} must be an instance such as rlkernels.{example}; got {value!r}")
+        hint = ""
+        if isinstance(value, type) and issubclass(value, kind):
+            hint = f". Call it, as in {name}={value.__name__}(...)"
+        raise TypeError(f"{name} must be an instance such as rlkernels.{example}; got {value!r}{hint}")

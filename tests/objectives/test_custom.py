@@ -150,7 +150,7 @@ def test_inputs_must_be_those_that_the_function_reads():
         (every_primitive(), inputs | {"teacher": OLD[:, 1:]}, r"inputs\['teacher'\] must have the shape"),
         (every_primitive(), inputs | {"scale": 2.0}, r"inputs\['scale'\] must be a torch.Tensor"),
         (every_primitive(), [OLD], "inputs must be a dict"),
-        (every_primitive, inputs, "objective must be an instance"),
+        (every_primitive, inputs, "objective must be an instance.*Call it, as in objective=every_primitive"),
     ]:
         with pytest.raises((TypeError, ValueError), match=message):
             run(objective, inputs=given)
