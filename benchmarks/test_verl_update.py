@@ -27,7 +27,6 @@ from benchmarks.model import model_folder
 from benchmarks.test_model import BATCHES, LONG, SHORT, VOCAB_SIZE, rollouts
 
 CASES = {"verl update, long prompts": LONG, "verl update, short prompts": SHORT}
-DEFAULT, LARGE = CASES
 PADDED = "verl, padded"
 RIVALS = {
     PADDED: {"use_remove_padding": False},
@@ -96,10 +95,12 @@ def check(theirs, expected):
     assert theirs == pytest.approx(expected, rel=1e-3), f"gradient norm {theirs:.6g} for {expected:.6g}"
 
 
-@pytest.mark.parametrize("label", [DEFAULT, pytest.param(LARGE, marks=pytest.mark.large)])
+@pytest.mark.parametrize("label", CASES)
 def test_actor_update(bench, quick, label, pytestconfig, tmp_path):
     if ON_GPU:
         bench.skip(label, "it runs verl's worker on the tests' CPU platform")
+    if quick and CASES[label] != LONG:
+        pytest.skip("in a quick run the batches are all the same")
     pytest.importorskip("verl")
     from tests.integrations.transformers.support import tiny_model
     from tests.integrations.verl.worker import on_the_cpu
