@@ -53,6 +53,10 @@ class BuildWithUnitFlags(build_ext):
                 return False
         return True
 
+    def run(self) -> None:
+        self.builds_in_place = self.inplace  # setuptools clears that flag while it builds
+        super().run()
+
     def build_extensions(self) -> None:
         (module,) = self.extensions
         wanted = os.environ.get("RLKERNELS_BUILD_CPP", "")
@@ -62,6 +66,8 @@ class BuildWithUnitFlags(build_ext):
             module.optional = True
             # What an earlier build left may not match these sources.
             Path(self.get_ext_fullpath(module.name)).unlink(missing_ok=True)
+            if self.builds_in_place:
+                Path(self.get_ext_filename(module.name)).unlink(missing_ok=True)
             return
 
         if not self.targets_x86():

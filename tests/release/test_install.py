@@ -4,6 +4,7 @@ import os
 import shutil
 import subprocess
 import sys
+import sysconfig
 import tomllib
 from types import SimpleNamespace
 
@@ -51,6 +52,12 @@ def python(folder, *arguments, **settings):
 
 def build(folder, **settings):
     return python(folder, "setup.py", "build_ext", "--inplace", **settings)
+
+
+def test_a_build_without_the_module_removes_an_earlier_one(source):
+    earlier = source / f"rlkernels/_C{sysconfig.get_config_var('EXT_SUFFIX')}"
+    earlier.touch()
+    assert build(source, RLKERNELS_BUILD_CPP="0").returncode == 0 and not earlier.exists()
 
 
 def test_without_a_compiler_the_module_is_left_out_and_the_user_is_told(source):
