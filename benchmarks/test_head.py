@@ -8,9 +8,6 @@ the tokens and the vocabulary.
 head.py defines the rivals and the floor. The compiled rival takes one exponential a logit, for any number of rows. The
 floor is the bare matrix products that are needed: the logits of the live rows, and the gradients from the rows that
 have one.
-
-On a shared machine the speed of these products drifts by a fifth from one minute to the next, and the ratio to the
-floor with it, even to below 1.
 """
 
 import itertools

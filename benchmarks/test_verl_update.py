@@ -42,7 +42,7 @@ SECTION = Section(
     """
     This is one DPPO update of the same model by verl's own worker, on a padded batch. **Expect a smaller gain on a
     GPU**, where verl skips the padding with FlashAttention and has faster log-probs. With short prompts the gradients
-    are most of the peak, so little or no memory is saved.
+    are most of the peak, so little memory is saved over that padding-free engine.
     """,
     order=16,
     targets=[
