@@ -1,13 +1,13 @@
 """The client of a reward environment. It returns the server's own score or raises: it never makes one up."""
 
-import json
 import logging
 import math
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, TypeVar
 
 import httpx
+import observations
 from answers import Answer
 
 TASKS = ("clean_claim", "contradictory_claim", "distribution_shift_claim")
@@ -37,8 +37,19 @@ class Score(NamedTuple):
 
 
 class Environment:
-    def __init__(self, url: str, *, attempts: int = 4, pause: float = 0.5, timeout: float = 30.0) -> None:
-        self.url, self._attempts, self._pause = url, attempts, pause
+    """Makes up to `attempts` attempts at each thing, each with a new episode, so it never repeats a `/step`.
+
+    It tries again if the connection fails or times out, if the status is 5xx or in `_LOST_OR_BUSY`, or if a reply is
+    not a graded episode. Any other error status, such as 422, stops it at once with the server's message. Requests go
+    one at a time, so a server whose rewards depend on its history sees a fixed order. `fields` are `--claim-fields`.
+    """
+
+    def __init__(
+        self, url: str, *, fields: Sequence[str] = (), attempts: int = 4, pause: float = 0.5, timeout: float = 30.0
+    ) -> None:
+        self.url, self.fields, self._attempts, self._pause = url, fields, attempts, pause
+        self.fields_shown: set[str] = set()
+        self.fields_left_out: set[str] = set()
         # One client keeps its connections alive. A proxy could not reach our loopback.
         is_local = httpx.URL(url).host in ("127.0.0.1", "localhost", "::1")
         self._http = httpx.Client(base_url=url, timeout=timeout, trust_env=not is_local)
@@ -54,19 +65,16 @@ class Environment:
         self._retry(attempt, "report its health")
 
     def claim(self, task_id: str, seed: int) -> Claim:
-        _, observation = self._retry(lambda: self._reset(task_id, seed), f"start {task_id} with seed {seed}")
-        if isinstance(text := observation.get("claim"), str):
-            return Claim(task_id, seed, text)
-        shown = {key: value for key, value in observation.items() if key not in (*_SCORE_KEYS, "session_id")}
-        return Claim(task_id, seed, json.dumps(shown))
+        _, text = self._retry(lambda: self._reset(task_id, seed), f"start {task_id} with seed {seed}")
+        return Claim(task_id, seed, text)
 
     def score(self, claim: Claim, answer: Answer) -> Score:
         # A /step whose reply was lost may still have counted, so it is never sent again: each attempt starts afresh.
         return self._retry(lambda: self._play(claim, answer), f"score {claim.task_id} with seed {claim.seed}")
 
     def _play(self, claim: Claim, answer: Answer) -> Score:
-        session_id, observation = self._reset(claim.task_id, claim.seed)
-        if isinstance(text := observation.get("claim"), str) and text != claim.text:
+        session_id, text = self._reset(claim.task_id, claim.seed)
+        if text != claim.text:
             raise _BadReply("/reset gave another claim for the same seed")
         action = {
             "action_type": answer.decision,
@@ -86,11 +94,18 @@ class Environment:
         scores.pop("total", None)
         return Score(float(reward), scores)
 
-    def _reset(self, task_id: str, seed: int) -> tuple[str, dict[str, Any]]:
+    def _reset(self, task_id: str, seed: int) -> tuple[str, str]:
+        """A new episode's session, and its claim as the model sees it."""
         reply = self._request("POST", "/reset", {"task_id": task_id, "seed": seed})
         if not reply.get("session_id") or not _as_dict(reply.get("observation")):
             raise _BadReply("/reset gave no session_id or no observation")
-        return reply["session_id"], reply["observation"]
+        try:
+            reading = observations.read(reply["observation"], task_id, self.fields)
+        except ValueError as error:
+            raise EnvironmentFailure(f"cannot make a prompt from {self.url}: {error}. Set --claim-fields") from error
+        self.fields_shown |= reading.shown
+        self.fields_left_out |= reading.left_out
+        return reply["session_id"], reading.text
 
     def _request(self, method: str, path: str, body: dict[str, Any] | None = None) -> dict[str, Any]:
         try:

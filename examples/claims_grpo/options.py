@@ -12,6 +12,7 @@ SMOKE = {
     "format_steps": 150,
     "format_lr": 3e-3,
     "lr": 1e-3,
+    "generations": 4,
     "top_layers": 0,
     "modules": ["all"],
     "eval_claims": 12,
@@ -26,20 +27,29 @@ def parse_options(argv: list[str] | None = None) -> argparse.Namespace:
     add = parser.add_argument
     add("--output-dir", type=Path, default=Path("claims-output"), help="a new or empty folder")
     add("--env-url", help="a running environment; without it, server.py is started")
+    add(
+        "--claim-fields",
+        nargs="+",
+        default=[],
+        help="the fields of an observation that the model sees, as dotted paths; without it, those of claim, "
+        "incident.description and documents.content that it has, or else all but ids, scores and labels",
+    )
     add("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct", help=f"a name, a folder, or {TINY} for a random one")
     add("--loss", choices=("dppo", "grpo"), default="dppo", help="the objective; --stock makes grpo the default")
     add("--stock", action="store_true", help="use TRL's own trainer, which has no DPPO and records no run/")
-    add("--lora-rank", type=_at_least(0), default=0, help="train LoRA adapters of this rank; 0 trains the weights")
+    add("--lora-rank", type=_at_least(0), default=0, help="train LoRA adapters (needs peft); 0 trains the weights")
     add("--top-layers", type=_at_least(0), default=10, help="train only the last layers; 0 trains every layer")
     add("--modules", nargs="+", default=["q_proj", "k_proj"], help="the linear layers that rewards train, or all")
-    add("--steps", type=_at_least(1), default=100, help="optimiser steps")
-    add("--lr", type=_positive, default=3e-4, help="learning rate")
+    add("--steps", type=_at_least(1), default=80, help="optimiser steps")
+    add("--lr", type=_positive, default=3e-4, help="the learning rate at its peak")
     add("--claims-per-batch", type=_at_least(1), default=3, help="groups in a batch; the tasks take turns")
-    add("--generations", type=_at_least(2), default=4, help="rollouts in a group")
+    add("--generations", type=_at_least(2), default=8, help="rollouts in a group")
     add("--passes", type=_at_least(1), default=2, help="steps on each batch; the mask can act from the second")
+    add("--temperature", type=_positive, default=0.7, help="of the rollouts; evaluation is greedy")
+    add("--entropy-coef", type=_not_negative, default=0.05, help="a bonus that keeps every decision being tried")
     add("--max-tokens", type=_at_least(1), default=32, help="of an answer")
-    add("--format-steps", type=_at_least(0), default=24, help="teach the format first; 0 explains it in the prompt")
-    add("--format-lr", type=_positive, default=4e-4, help="learning rate of those steps")
+    add("--format-steps", type=_at_least(0), default=48, help="teach the format first; 0 explains it in the prompt")
+    add("--format-lr", type=_positive, default=3e-4, help="learning rate of those steps")
     add("--eval-claims", type=_at_least(2), default=60, help="held-out claims")
     add("--on-collapse", choices=("stop", "warn"), default="stop", help="when rewards stop varying within groups")
     add("--report-to", nargs="+", default="none", help="TRL's report_to, such as tensorboard")
@@ -68,6 +78,12 @@ def _at_least(least: int) -> Callable[[str], int]:
         return int(text)
 
     return integer
+
+
+def _not_negative(text: str) -> float:
+    if not 0 <= float(text) < float("inf"):
+        raise argparse.ArgumentTypeError("must be 0 or more")
+    return float(text)
 
 
 def _positive(text: str) -> float:

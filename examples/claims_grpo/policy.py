@@ -1,7 +1,7 @@
 """The model: loading it, choosing what trains, teaching it the answer's format, and asking it."""
 
 import random
-from itertools import repeat
+from itertools import product
 from typing import Any
 
 import torch
@@ -11,6 +11,8 @@ from tokenizers import ByteLevelBPETokenizer
 from transformers import AutoModelForCausalLM, AutoTokenizer, LlamaConfig, PreTrainedTokenizerFast
 from transformers.pytorch_utils import Conv1D
 
+from rlkernels.integrations.transformers import model_logprobs
+
 
 def load(name: str, claims: list[str]) -> tuple[Any, Any]:
     """The model in float32 and its tokenizer. `TINY` is a random one, built without a download."""
@@ -19,7 +21,7 @@ def load(name: str, claims: list[str]) -> tuple[Any, Any]:
         tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
         return AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32), tokenizer
     pieces = ByteLevelBPETokenizer()
-    texts = [f"{claim}\n{answer}" for claim in claims for answer in format_examples(claim, random.Random(0))]
+    texts = [f"{claim}\n{answer}" for claim in claims for answer in format_examples(claim)]
     pieces.train_from_iterator(texts, vocab_size=400, special_tokens=["<pad>", "</s>"], show_progress=False)
     tokenizer = PreTrainedTokenizerFast(
         tokenizer_object=pieces, pad_token="<pad>", eos_token="</s>", padding_side="left"
@@ -76,14 +78,26 @@ def make_prompt(tokenizer: Any, claim: str, *, instruct: bool) -> str:
     return tokenizer.apply_chat_template(messages, tokenize=False, add_generation_prompt=True)
 
 
-def format_examples(claim: str, rng: random.Random) -> list[Answer]:
-    """Well-formed answers that know nothing: each decision and each confidence once, and the claim's last words."""
+def check_fit(model: Any, tokenizer: Any, prompts: list[str], max_tokens: int) -> None:
+    """A prompt is never cut, so one that is too long stops the run before it starts."""
+    longest = max(map(len, tokenizer(prompts).input_ids))
+    if longest + max_tokens > (limit := getattr(model.config, "max_position_embeddings", float("inf"))):
+        raise SystemExit(
+            f"A prompt of {longest} tokens and its answer exceed the model's {limit}: use fewer --claim-fields"
+        )
+
+
+def format_examples(claim: str) -> list[Answer]:
+    """Well-formed answers that know nothing: each decision at each confidence, and the claim's last words."""
     reason = " ".join(claim.rstrip(".").split()[-3:])
-    return list(map(Answer, DECISIONS, rng.sample(CONFIDENCES, len(CONFIDENCES)), repeat(reason)))
+    return [Answer(decision, confidence, reason) for decision, confidence in product(DECISIONS, CONFIDENCES)]
 
 
 def teach_format(model: Any, tokenizer: Any, claims: list[str], steps: int, learning_rate: float, seed: int) -> None:
-    """Supervised steps on `format_examples`, so that rollouts parse and differ from the first batch on."""
+    """Supervised steps on `format_examples`, so that rollouts parse and differ from the first batch on.
+
+    Too few steps leave one decision far likelier than the rest, and rewards cannot teach what is never tried.
+    """
     rng = random.Random(seed)
     trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
     optimizer = torch.optim.AdamW(trained, learning_rate, betas=(0.8, 0.95), weight_decay=0, fused=True)
@@ -93,12 +107,14 @@ def teach_format(model: Any, tokenizer: Any, claims: list[str], steps: int, lear
     for _ in range(steps):
         claim = rng.choice(claims)
         prompt = tokenizer(make_prompt(tokenizer, claim, instruct=False)).input_ids
-        texts = [f"{answer}{tokenizer.eos_token}" for answer in format_examples(claim, rng)]
+        texts = [f"{answer}{tokenizer.eos_token}" for answer in format_examples(claim)]
         rows = [prompt + answer for answer in tokenizer(texts, add_special_tokens=False).input_ids]
         inputs = tokenizer.pad({"input_ids": rows}, padding_side="right", return_tensors="pt").to(model.device)
-        labels = inputs.input_ids.masked_fill(inputs.attention_mask == 0, -100)
-        labels[:, : len(prompt)] = -100
-        model(**inputs, labels=labels, use_cache=False).loss.backward()
+        is_answer = inputs.attention_mask.bool()
+        is_answer[:, : len(prompt)] = False
+        # The answers share their prompt and their first lines, which `model_logprobs` runs once.
+        scores = model_logprobs(model, inputs.input_ids, inputs.attention_mask, is_answer)
+        (-scores.logprobs.sum() / is_answer.sum()).backward()
         torch.nn.utils.clip_grad_norm_(trained, 1.0)
         optimizer.step()
         schedule.step()

@@ -116,9 +116,9 @@ def make_app() -> Starlette:
 
 
 @contextmanager
-def serve(port: int = 0) -> Iterator[str]:
+def serve(port: int = 0, app: Starlette | None = None) -> Iterator[str]:
     """Yields the URL; port 0 takes a free one. The server is a thread, so it cannot outlive a killed trainer."""
-    server = uvicorn.Server(uvicorn.Config(make_app(), host="127.0.0.1", port=port, log_level="warning"))
+    server = uvicorn.Server(uvicorn.Config(app or make_app(), host="127.0.0.1", port=port, log_level="warning"))
     thread = threading.Thread(target=server.run, daemon=True)
     thread.start()
     try:

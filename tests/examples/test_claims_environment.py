@@ -168,8 +168,9 @@ def test_an_answer_is_never_scored_against_another_claim(other):
 
 
 def test_a_structured_observation_is_shown_without_its_scores(other):
-    other.observation = {"documents": ["invoice"], "reward_breakdown": {"total": 0}}
-    assert other.env.claim("clean_claim", 0).text == '{"documents": ["invoice"]}'
+    labels = {"task_id": "t1", "kind": "clean_claim", "expected": "approve_claim", "metadata": {"easy": True}}
+    other.observation = {"documents": [{"id": "OK-1", "kind": "invoice"}], "reward_breakdown": {"total": 0}, **labels}
+    assert other.env.claim("clean_claim", 0).text == "documents.kind: invoice"
 
 
 def test_parsing_and_the_graded_penalty():
@@ -188,5 +189,6 @@ def test_evaluation_has_no_penalty_in_it(env):
     measured = [scores[key] for key in ("reward", "reward_when_parsed", "parsed_fraction")]
     assert measured == pytest.approx([0.4 / 3, 0.2, 2 / 3])
     assert scores["components"]["decision_accuracy"] == pytest.approx(1 / 3)
+    assert scores["accuracy_by_task"] == dict(zip(TASKS, (0, 1, 0), strict=True))
     best = report.best_constant_answer(env, claims)
     assert (best["confidence"], best["reward"]) == ("MED", pytest.approx(0.2 / 3))

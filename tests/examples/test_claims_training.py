@@ -1,20 +1,22 @@
 import json
 import subprocess
 import sys
-from contextlib import closing
 from functools import partial
+from itertools import product
 
 import policy
 import pytest
 import server
 import train
 import trl
-from client import TASKS, Environment, EnvironmentFailure
+from answers import CONFIDENCES, DECISIONS
+from client import Environment
 from options import parse_options
 from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from rlkernels.cli import main as rlkernels
+from tests.examples import case_files
 from tests.integrations.trl.conftest import _fresh_accelerate  # noqa: F401
 
 BRIEF = ["--smoke", "--steps", "2", "--eval-claims", "3"]
@@ -29,6 +31,7 @@ def test_the_smoke_command_runs_everything(tmp_path):
 
     summary = read_summary(tmp_path)
     assert (summary["completed"], summary["global_step"], summary["collapsed_at"]) == (True, 8, None)
+    assert 0 < summary["generation_seconds_per_step"] < summary["seconds_per_step"]
     for stage in ("before", "after"):
         assert summary[stage]["parsed_fraction"] > 0.5
         assert set(summary[stage]["components"]) == {"decision_accuracy", "calibration", "evidence_quality"}
@@ -89,11 +92,13 @@ def test_stock_trl_and_ours_take_the_same_grpo_steps(tmp_path, monkeypatch):
     assert (ours["reward"], ours["grad_norm"]) == pytest.approx((stock["reward"], stock["grad_norm"]), rel=1e-4)
 
 
-def test_a_model_that_never_parses_collapses_and_is_stopped(tmp_path):
+def test_a_model_that_never_parses_collapses_and_fails(tmp_path):
     flags = ["--format-steps", "0", "--max-tokens", "2", "--steps", "30"]
     with pytest.warns(UserWarning, match="collapsed"):
-        assert train.main([*BRIEF, *flags, "--output-dir", str(tmp_path)]) == 0
+        assert train.main([*BRIEF, *flags, "--output-dir", str(tmp_path)]) == 1
     summary = read_summary(tmp_path)
+    assert (summary["completed"], summary["graded_rollouts"]) == (False, 0)
+    assert "no reward of the server reached training" in summary["error"]
     assert summary["global_step"] == summary["collapsed_at"] == 21
     assert (summary["after"]["reward"], summary["after"]["reward_when_parsed"]) == (0, None)
 
@@ -125,14 +130,29 @@ def test_unknown_modules_are_named_before_any_training(tmp_path):
         train.main([*BRIEF, "--modules", "c_attn", "--output-dir", str(tmp_path)])
 
 
-def test_training_claims_are_balanced_and_never_held_out_ones():
-    with server.serve() as url, closing(Environment(url)) as env:
-        held_out = frozenset(claim.text for claim in train.draw_claims(env, 6, 0))
-        claims = train.draw_claims(env, 6, 0, unlike=held_out)
-        with pytest.raises(EnvironmentFailure, match="too few different claims"):
-            train.draw_claims(env, 1, 0, unlike=frozenset(env.claim(TASKS[0], seed).text for seed in range(20)))
-    assert [claim.task_id for claim in claims] == [*TASKS, *TASKS]
-    assert not held_out & {claim.text for claim in claims}
+def test_the_format_steps_favour_no_answer():
+    answers = policy.format_examples("Fire, $4k. Photo false and forged.")
+    assert sorted(answer[:2] for answer in answers) == sorted(product(DECISIONS, CONFIDENCES))
+    assert {answer.reason for answer in answers} == {"false and forged"}
+
+
+def test_a_prompt_that_does_not_fit_is_refused():
+    model, tokenizer = policy.load("tiny", ["a claim"])
+    with pytest.raises(SystemExit, match="exceed the model's 2048"):
+        policy.check_fit(model, tokenizer, ["short", "z " * 2048], 32)
+
+
+def test_smoke_trains_on_the_rewards_of_a_server_with_few_claims(tmp_path, capsys):
+    with case_files.serve() as url:
+        assert train.main(["--smoke", "--env-url", url, "--output-dir", str(tmp_path)]) == 0
+    summary = read_summary(tmp_path)
+    episodes = [path.read_text() for path in tmp_path.glob("run/step_*/train/*.json")]
+    rewards = [json.loads(episode)["total_reward"] for episode in episodes]
+    assert case_files.RIGHT in rewards
+    assert summary["graded_rollouts"] == sum(reward >= 0 for reward in rewards) > len(rewards) / 2
+    # The clean task has one text. The others have five, of which evaluation takes four.
+    assert summary["claims"]["evaluation_reuses_training"] == 4
+    assert "Held-out" not in capsys.readouterr().out
 
 
 @pytest.mark.parametrize(
