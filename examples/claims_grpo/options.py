@@ -46,7 +46,7 @@ def parse_options(argv: list[str] | None = None) -> argparse.Namespace:
     add("--generations", type=_at_least(2), default=8, help="rollouts in a group")
     add("--passes", type=_at_least(1), default=2, help="steps on each batch; the mask can act from the second")
     add("--temperature", type=_positive, default=0.7, help="of the rollouts; evaluation is greedy")
-    add("--entropy-coef", type=_not_negative, default=0.05, help="a bonus that keeps every decision being tried")
+    add("--beta", type=_not_negative, default=0.1, help="of the KL penalty, which keeps every decision being tried")
     add("--max-tokens", type=_at_least(1), default=32, help="of an answer")
     add("--format-steps", type=_at_least(0), default=48, help="teach the format first; 0 explains it in the prompt")
     add("--format-lr", type=_positive, default=3e-4, help="learning rate of those steps")

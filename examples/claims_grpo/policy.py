@@ -1,7 +1,10 @@
 """The model: loading it, choosing what trains, teaching it the answer's format, and asking it."""
 
 import random
+from collections.abc import Iterator
+from contextlib import contextmanager
 from itertools import product
+from tempfile import TemporaryDirectory
 from typing import Any
 
 import torch
@@ -119,6 +122,20 @@ def teach_format(model: Any, tokenizer: Any, claims: list[str], steps: int, lear
         optimizer.step()
         schedule.step()
         optimizer.zero_grad()
+
+
+@contextmanager
+def as_reference(model: Any) -> Iterator[None]:
+    """A trainer made in this block takes the model as it is now for its reference policy.
+
+    TRL loads that policy by the model's name, which would give the weights from before the format steps.
+    """
+    name = model.config.name_or_path
+    with TemporaryDirectory() as folder:
+        model.save_pretrained(folder)
+        model.config.name_or_path = folder
+        yield
+    model.config.name_or_path = name
 
 
 def answer_greedily(model: Any, tokenizer: Any, prompts: list[str], max_tokens: int, batch_size: int = 30) -> list[str]:

@@ -16,7 +16,7 @@ ACCURACY = "decision_accuracy"
 BLUE, ORANGE, GREEN, GREY = "#1f6fb2", "#d9730d", "#1b7f5c", "#9aa0a6"
 _PROGRESS = {
     "loss": "loss",
-    "entropy": "entropy",
+    "kl": "kl",
     "masked": "drift/dppo_masked_token_fraction",
     "reward": "reward",
     "parsed": "env/parsed",
@@ -87,7 +87,7 @@ def plot_curve(history: list[dict[str, Any]], path: Path) -> None:
                 axes.plot(steps, values, ".", color=color, alpha=0.3, markersize=4)
                 axes.plot(steps, smooth, color=color, linewidth=2, label=key.rpartition("/")[2])
         if len(keys) > 1:
-            axes.legend(frameon=False, fontsize=8, loc="lower right")
+            axes.legend(frameon=False, fontsize=7, handlelength=1, borderaxespad=0, loc="lower right")
         if keys[0] not in ("reward", "loss"):
             axes.yaxis.set_major_formatter(PercentFormatter(1))
         axes.set_title(title, loc="left", fontsize=11)

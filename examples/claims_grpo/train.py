@@ -69,7 +69,9 @@ def make_trainer(options: Namespace, model: Any, tokenizer: Any, env: Environmen
         num_iterations=options.passes,
         # Below 1, few rollouts stray from the format. Their gradients are large, and drown those of the decisions.
         temperature=options.temperature,
-        entropy_coef=options.entropy_coef,
+        beta=options.beta,
+        # Uncorrected, the penalty's pull on an answer grows as that answer becomes rare, so no decision dies out.
+        use_bias_correction_kl=False,
         max_completion_length=options.max_tokens,
         # Dividing by a group's deviation would make a timid wrong answer count as much as a right one.
         scale_rewards="none",
@@ -116,9 +118,10 @@ def run(options: Namespace, env: Environment, summary: dict[str, Any]) -> None:
     policy.teach_format(model, tokenizer, texts, options.format_steps, options.format_lr, options.seed)
     evaluate("before")
 
-    model = policy.train_only(model, targets, options.lora_rank)
     dataset = Dataset.from_list([{"prompt": prompt(claim), "claim": claim._asdict()} for claim in training])
-    trainer = make_trainer(options, model, tokenizer, env, dataset)
+    with policy.as_reference(model):
+        model = policy.train_only(model, targets, options.lora_rank)
+        trainer = make_trainer(options, model, tokenizer, env, dataset)
     guard = rk_trl.RewardCollapseGuard(trainer, action=options.on_collapse)
     trainer.add_callback(guard)
     started = time.perf_counter()

@@ -23,8 +23,8 @@ from tests.docs.pages import ROOT
 
 DOCUMENTED_URL = "http://127.0.0.1:8000/"
 PATIENCE = 300
-# Later options win, so these cut any run of the training example short.
-BRIEF_TRAINING = ["--steps", "2", "--format-steps", "1", "--eval-claims", "3", "--max-tokens", "4"]
+# Later options win, so these cut any run of the training example short. With fewer format steps no answer would parse.
+BRIEF_TRAINING = ["--smoke", "--steps", "2", "--format-steps", "80", "--eval-claims", "3"]
 
 
 def commands(text):

@@ -92,6 +92,16 @@ def test_stock_trl_and_ours_take_the_same_grpo_steps(tmp_path, monkeypatch):
     assert (ours["reward"], ours["grad_norm"]) == pytest.approx((stock["reward"], stock["grad_norm"]), rel=1e-4)
 
 
+@pytest.mark.parametrize("flags", [[], ["--lora-rank", "2"]], ids=["weights", "adapters"])
+def test_the_reference_policy_has_had_the_format_steps(flags, tmp_path):
+    for part in policy.load("tiny", ["Fire, $4k. Photo false and forged."]):
+        part.save_pretrained(tmp_path / "untaught")
+    flags = [*flags, "--model", str(tmp_path / "untaught"), "--format-steps", "80", "--max-tokens", "64"]
+    assert train.main([*BRIEF, *flags, "--output-dir", str(tmp_path / "out")]) == 0
+    first, second, _ = json.loads((tmp_path / "out" / "trainer_state.json").read_text())["log_history"]
+    assert first["kl"] < 1e-9 < second["kl"]
+
+
 def test_a_model_that_never_parses_collapses_and_fails(tmp_path):
     flags = ["--format-steps", "0", "--max-tokens", "2", "--steps", "30"]
     with pytest.warns(UserWarning, match="collapsed"):
