@@ -1,4 +1,5 @@
 import json
+import runpy
 import subprocess
 import sys
 from functools import partial
@@ -179,3 +180,9 @@ def test_bad_options_are_refused(flags, message, tmp_path, capsys):
     with pytest.raises(SystemExit):
         parse_options(["--output-dir", str(tmp_path), *flags])
     assert message in capsys.readouterr().err
+
+
+def test_a_missing_package_says_what_to_install(monkeypatch):
+    monkeypatch.setitem(sys.modules, "huggingface_hub.constants", None)
+    with pytest.raises(SystemExit, match=r"^.*huggingface_hub.*pip install '\.\[trl,plot\]' httpx.*$"):
+        runpy.run_path(train.__file__)

@@ -5,7 +5,6 @@ The commands that need `plot` and `serving`, and an old TRL, are tested beside t
 
 import importlib
 import re
-import runpy
 import sys
 import tomllib
 from pathlib import Path
@@ -50,9 +49,3 @@ def test_a_users_file_that_imports_tinker_gets_the_hint(monkeypatch, tmp_path, c
     assert main(["audit", "--losses", str(tmp_path / "losses.py")]) == 2
     [line] = capsys.readouterr().err.splitlines()
     assert "tinker is not installed" in line and "pip install '.[tinker]'" in line
-
-
-def test_the_training_example_says_what_to_install(monkeypatch):
-    monkeypatch.setitem(sys.modules, "huggingface_hub.constants", None)
-    with pytest.raises(SystemExit, match=r"^.*huggingface_hub.*pip install '\.\[trl,plot\]' httpx.*$"):
-        runpy.run_path(str(ROOT / "examples" / "claims_grpo" / "train.py"))
