@@ -6,7 +6,7 @@ from torch import Tensor
 
 from rlkernels.backends.triton.exact import INFINITY, nan
 from rlkernels.backends.triton.fast import LN_2, LOG2_E, exponent
-from rlkernels.backends.triton.launch import cdiv, launch, run_time_range, unspecialized_jit
+from rlkernels.backends.triton.launch import cdiv, launch, register_limit, run_time_range, unspecialized_jit
 from rlkernels.backends.triton.vocab_rows import (
     ID_BLOCK,
     IGNORED,
@@ -211,4 +211,5 @@ def merge_partials(
         *sizes,
         *gain_arguments(gain),
         enable_fp_fusion=False,
+        **register_limit(64),
     )
