@@ -12,7 +12,7 @@ from benchmarks.harness.contest import NEEDS_GPU, Case, Contender, assert_near, 
 from benchmarks.harness.machine import DEVICE, ON_GPU, seconds_of
 from benchmarks.logprob_formulas import cross_entropy, one_exp_logprobs
 from benchmarks.loss_formulas import clipped
-from rlkernels.ops.vocab.head import CPU_SCRATCH_BYTES
+from rlkernels.ops.head.head import CPU_SCRATCH_BYTES
 
 N_SEQUENCES = 8
 PRODUCTS = "floor: the bare products"

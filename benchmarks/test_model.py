@@ -116,7 +116,7 @@ def load_model(**config):
 @pytest.mark.parametrize("label", BATCHES)
 def test_loss_and_backward(bench, quick, label):
     model = load_model(**{"num_hidden_layers": 1} if quick else {})
-    from rlkernels.integrations.transformers.planning import Savings
+    from rlkernels.models.planning import Savings
 
     contenders = [ours(partial(with_savings, model, True))]
     if label != DENSE and (label == SHORT or not quick):
@@ -133,7 +133,7 @@ def test_loss_and_backward(bench, quick, label):
 @pytest.mark.parametrize("label", PLANNING)
 def test_planning(bench, quick, label):
     model = load_model(**{"num_hidden_layers": 1} if quick else {})
-    from rlkernels.integrations.transformers.planning import plan
+    from rlkernels.models.planning import plan
 
     def step(input_ids, attention_mask, _old_logprobs, advantages, mask):
         calls = plan(model, input_ids, attention_mask, mask, {}, advantages != 0, savings=True, with_routers=False)

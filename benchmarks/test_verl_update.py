@@ -102,8 +102,8 @@ def test_actor_update(bench, quick, label, pytestconfig, tmp_path):
     if quick and CASES[label] != LONG:
         pytest.skip("in a quick run the batches are all the same")
     pytest.importorskip("verl")
-    from tests.integrations.transformers.support import tiny_model
     from tests.integrations.verl.worker import on_the_cpu
+    from tests.models.support import tiny_model
 
     small = as_fields(*rollouts([(2, 2, False)], 1, 2, groups=2, group_size=2))
     if quick:

@@ -47,6 +47,10 @@ from rlkernels.objectives import (
     Term,
     custom_objective,
 )
+from rlkernels.ops.head.linear_logprobs import linear_logprobs
+from rlkernels.ops.head.linear_policy_loss import linear_policy_loss
+from rlkernels.ops.head.token_logprobs import token_logprobs
+from rlkernels.ops.head.topk_divergence import topk_divergence
 from rlkernels.ops.rollouts.gae import gae
 from rlkernels.ops.rollouts.group_advantages import group_advantages
 from rlkernels.ops.rollouts.rollout_correction import Correction, rollout_correction
@@ -58,10 +62,6 @@ from rlkernels.ops.tokens.drift_stats import drift_stats
 from rlkernels.ops.tokens.global_normalizer import global_normalizer
 from rlkernels.ops.tokens.merge_loss_stats import merge_loss_stats
 from rlkernels.ops.tokens.policy_loss import policy_loss
-from rlkernels.ops.vocab.linear_logprobs import linear_logprobs
-from rlkernels.ops.vocab.linear_policy_loss import linear_policy_loss
-from rlkernels.ops.vocab.token_logprobs import token_logprobs
-from rlkernels.ops.vocab.topk_divergence import topk_divergence
 from rlkernels.recording.recorder import RunRecorder
 from rlkernels.results import DriftStats, LossStats, PolicyLoss, ScoredLoss, TokenScores
 

@@ -10,11 +10,11 @@ _MOVED_TO = {
     "ops.drift_accumulator": "ops.tokens.drift_accumulator",
     "ops.drift_stats": "ops.tokens.drift_stats",
     "ops.global_normalizer": "ops.tokens.global_normalizer",
-    "ops.linear_logprobs": "ops.vocab.linear_logprobs",
+    "ops.linear_logprobs": "ops.head.linear_logprobs",
     "ops.merge_loss_stats": "ops.tokens.merge_loss_stats",
     "ops.policy_loss": "ops.tokens.policy_loss",
-    "ops.token_logprobs": "ops.vocab.token_logprobs",
-    "ops.topk_divergence": "ops.vocab.topk_divergence",
+    "ops.token_logprobs": "ops.head.token_logprobs",
+    "ops.topk_divergence": "ops.head.topk_divergence",
     "serving.fields": "serving.request",
 }
 

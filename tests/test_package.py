@@ -15,6 +15,7 @@ LAYERS = [
     "results",
     "backends",
     "ops",
+    "models",
     "recording",
     "audit",
     "diagnostics",

@@ -14,10 +14,10 @@ from rlkernels.audit.plain import plain_linear_logprobs, plain_linear_policy_los
 from rlkernels.audit.promises import AsAccurateAs
 from rlkernels.audit.registry import Calls, audited
 from rlkernels.objectives import SAPO, Objective
-from rlkernels.ops.vocab.linear_logprobs import linear_logprobs
-from rlkernels.ops.vocab.linear_policy_loss import linear_policy_loss
-from rlkernels.ops.vocab.token_logprobs import token_logprobs
-from rlkernels.ops.vocab.topk_divergence import topk_divergence
+from rlkernels.ops.head.linear_logprobs import linear_logprobs
+from rlkernels.ops.head.linear_policy_loss import linear_policy_loss
+from rlkernels.ops.head.token_logprobs import token_logprobs
+from rlkernels.ops.head.topk_divergence import topk_divergence
 from rlkernels.recording.batches import Batch
 
 _ROWS, _WIDTH, _VOCAB_SIZE, _TOP_K = (2, 12), 32, 1003, 20  # no register's width divides the vocabulary

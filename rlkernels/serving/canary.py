@@ -10,7 +10,7 @@ from torch import Tensor
 from rlkernels._checks import check_choice, check_number, finite_number, finite_numbers
 from rlkernels._files.errors import InputError, naming
 from rlkernels._files.writing import write_object
-from rlkernels.ops.vocab.topk_divergence import topk_divergence
+from rlkernels.ops.head.topk_divergence import topk_divergence
 from rlkernels.serving import files
 from rlkernels.serving.request import unwrap
 

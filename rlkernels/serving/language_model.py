@@ -14,7 +14,7 @@ _PROBE_TOKENS = 8
 class LanguageModel:
     def __init__(self, model: Any, max_tokens: int) -> None:
         # Imported here, because a handler with `logits_fn` needs no Transformers.
-        from rlkernels.integrations.transformers import scoring, wrappers
+        from rlkernels.models import scoring, wrappers
 
         self._model, self._score_outputs = model, scoring.score_outputs
         with torch.inference_mode():

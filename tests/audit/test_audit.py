@@ -13,7 +13,7 @@ from rlkernels.audit import batches, cases, registry, replay, speed, targets
 from rlkernels.backends import cpu
 from rlkernels.backends.reference import loss, objectives
 from rlkernels.cli import main
-from rlkernels.ops.vocab import head_products
+from rlkernels.ops.head import head_products
 from tests.support.targets import DATA, KERNELS
 
 RUN = sorted(str(path) for path in (DATA / "run").glob("*.npz"))

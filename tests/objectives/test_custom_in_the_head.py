@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import rlkernels as rk
-from tests.ops.vocab.test_linear_policy_loss import ADVANTAGES, MASK, check, make_case, small_tiles  # noqa: F401
+from tests.ops.head.test_linear_policy_loss import ADVANTAGES, MASK, check, make_case, small_tiles  # noqa: F401
 from tests.support.programs import every_primitive, users_inputs
 
 

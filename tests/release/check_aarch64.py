@@ -15,8 +15,8 @@ TESTS = [
     "tests/backends/test_exact_math.py",
     "tests/backends/test_bit_for_bit.py::test_every_objective_on_every_pair_of_extreme_inputs",
     "tests/backends/test_bit_for_bit.py::test_every_half_value_is_widened_and_every_tie_rounded_as_torch_does",
-    "tests/ops/vocab/test_token_logprobs.py",
-    "tests/ops/vocab/test_topk_divergence.py",
+    "tests/ops/head/test_token_logprobs.py",
+    "tests/ops/head/test_topk_divergence.py",
 ]
 
 

@@ -3,7 +3,7 @@
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from rlkernels.ops.vocab import tiling
+from rlkernels.ops.head import tiling
 from tests.support.targets import Target
 
 CPU = Target("cpu")

@@ -20,8 +20,8 @@ from rlkernels.integrations.trl.config import setting
 from rlkernels.integrations.trl.metrics import PendingMetrics, extreme
 from rlkernels.integrations.trl.subclassing import Subclassable
 from rlkernels.objectives import PPO, Objective, ScoreCentering, Token, custom_objective
+from rlkernels.ops.head.topk_divergence import topk_divergence
 from rlkernels.ops.tokens.dppo_mask import dppo_mask
-from rlkernels.ops.vocab.topk_divergence import topk_divergence
 from rlkernels.results import TokenScores
 
 

@@ -7,13 +7,13 @@ from torch import Tensor, nn
 from trl.trainer.async_grpo_trainer import unpad_tree
 
 from rlkernels.backends.vocab_interface import IGNORED_ID
-from rlkernels.integrations.transformers import calls, head, wrappers
-from rlkernels.integrations.transformers.scoring import balancing_loss
 from rlkernels.integrations.trl.top_k import IMPOSSIBLE
-from rlkernels.ops.vocab.linear_logprobs import linear_logprobs
-from rlkernels.ops.vocab.linear_policy_loss import linear_policy_loss
-from rlkernels.ops.vocab.scored_loss import loss_of_scores
-from rlkernels.ops.vocab.token_logprobs import token_logprobs
+from rlkernels.models import calls, head, wrappers
+from rlkernels.models.scoring import balancing_loss
+from rlkernels.ops.head.linear_logprobs import linear_logprobs
+from rlkernels.ops.head.linear_policy_loss import linear_policy_loss
+from rlkernels.ops.head.scored_loss import loss_of_scores
+from rlkernels.ops.head.token_logprobs import token_logprobs
 from rlkernels.results import TokenScores
 
 

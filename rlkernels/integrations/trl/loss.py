@@ -36,9 +36,9 @@ from rlkernels.integrations.trl.config import anchors_on_sampler, corrects_sampl
 from rlkernels.integrations.trl.metrics import PendingMetrics
 from rlkernels.integrations.trl.sampler_correction import correction_weights, sampler_gap
 from rlkernels.objectives import CISPO, DPPO, PPO, SAPO, KLPenalty, Objective, Reinforce, ScoreCentering
+from rlkernels.ops.head.scored_loss import loss_of_scores
 from rlkernels.ops.tokens.dppo_mask import dppo_mask
 from rlkernels.ops.tokens.policy_loss import policy_loss
-from rlkernels.ops.vocab.scored_loss import loss_of_scores
 from rlkernels.results import TokenScores
 
 

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 from trl.trainer.utils import FusedCausalLMOutput
 
-from rlkernels.integrations.transformers.scoring import score_batch
+from rlkernels.models.scoring import score_batch
 from rlkernels.results import TokenScores
 
 _EMPTY = -100

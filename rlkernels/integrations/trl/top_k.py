@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from rlkernels.integrations.trl.batch import Batch
-from rlkernels.ops.vocab.topk_divergence import topk_divergence
+from rlkernels.ops.head.topk_divergence import topk_divergence
 
 KEYS = ("top_ids", "top_logprobs")
 _EMPTY = -100

@@ -9,7 +9,6 @@ import torch
 import trl
 from torch import Tensor, nn
 
-from rlkernels.integrations.transformers.loss import model_policy_loss
 from rlkernels.integrations.trl import config, construction, one_pass, sampler, scoring, top_k
 from rlkernels.integrations.trl.batch import Batch
 from rlkernels.integrations.trl.entropy_bonus import entropy_bonus
@@ -17,6 +16,7 @@ from rlkernels.integrations.trl.generating import SCORING
 from rlkernels.integrations.trl.loss import Normalization, normalization, policy_term
 from rlkernels.integrations.trl.metrics import PendingMetrics
 from rlkernels.integrations.trl.sampling import SamplingTrainer
+from rlkernels.models.loss import model_policy_loss
 from rlkernels.objectives import Objective
 from rlkernels.results import TokenScores
 

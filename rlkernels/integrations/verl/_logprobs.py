@@ -9,7 +9,7 @@ from torch import Tensor
 
 from rlkernels._files.extras import require
 from rlkernels.integrations.verl._swap import Swap
-from rlkernels.ops.vocab.token_logprobs import token_logprobs
+from rlkernels.ops.head.token_logprobs import token_logprobs
 
 _Function = Callable[..., Tensor]
 

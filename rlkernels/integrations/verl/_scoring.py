@@ -8,8 +8,8 @@ from verl.utils.tensordict_utils import get_non_tensor_data
 from verl.utils.ulysses import slice_input_tensor
 
 from rlkernels.backends.vocab_interface import IGNORED_ID
-from rlkernels.integrations.transformers.layouts import find_verdict
-from rlkernels.integrations.transformers.scoring import score_batch, score_outputs
+from rlkernels.models.layouts import find_verdict
+from rlkernels.models.scoring import score_batch, score_outputs
 from rlkernels.results import TokenScores
 
 _LEAST_TEMPERATURE = 1e-8  # verl's

@@ -26,9 +26,9 @@ def compare_losses():
 
 def compare_engines():
     preloaded = "rlkernels" in sys.modules
-    from tests.integrations.transformers.support import tiny_model
     from tests.integrations.verl.updates import actor, assert_same_update, rollouts
     from tests.integrations.verl.worker import on_the_cpu
+    from tests.models.support import tiny_model
 
     with on_the_cpu(), tempfile.TemporaryDirectory() as folder:
         tiny_model().save_pretrained(folder)

@@ -14,10 +14,10 @@ from verl.utils import tensordict_utils
 from verl.utils.metric import reduce_metrics
 
 import rlkernels as rk
-from tests.integrations.transformers.support import tiny_model
 from tests.integrations.verl.inputs import trainer_config
 from tests.integrations.verl.updates import DPPO, actor, drift_tokens, rollouts
 from tests.integrations.verl.worker import as_v1_sends, on_the_cpu
+from tests.models.support import tiny_model
 
 TRAINER = Path(verl.__file__).parent / "trainer"
 PAGE = Path(__file__).parents[3] / "docs" / "verl.md"

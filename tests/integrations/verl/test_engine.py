@@ -16,9 +16,9 @@ from verl.workers.utils.losses import sft_loss
 import rlkernels as rk
 from rlkernels.diagnostics import analyze_drift
 from rlkernels.integrations.verl import use_fused_engine
-from tests.integrations.transformers.support import CONVOLUTIONAL, IMAGE, tiny_llava, tiny_model
 from tests.integrations.verl.updates import DPPO, actor, assert_same_update, drift_tokens, infer, pair, rollouts, update
 from tests.integrations.verl.worker import as_legacy_sends, as_v1_sends, on_the_cpu
+from tests.models.support import CONVOLUTIONAL, IMAGE, tiny_llava, tiny_model
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning", "ignore::FutureWarning")
 PADDED, PACKED = {"use_remove_padding": False}, {"use_remove_padding": True}

@@ -12,9 +12,9 @@ from verl.workers.utils.padding import no_padding_2_padding
 import rlkernels as rk
 import rlkernels.integrations.verl.plugin
 from rlkernels.integrations.verl import use_fused_engine
-from tests.integrations.transformers.support import ROLLOUTS, padded
 from tests.integrations.verl.inputs import actor_config
 from tests.integrations.verl.worker import as_v1_sends, padded_fields, training_worker
+from tests.models.support import ROLLOUTS, padded
 
 PROMPT_WIDTH = 4
 DPPO = rk.DPPO(delta=0.02, delta_high=0.03, ratio_cap=3.0)  # what `actor` is set to

@@ -1,0 +1,1 @@
+"""Runs a whole Transformers model on a batch of rollouts, each distinct token once. Hosts import `api` alone."""

@@ -1,0 +1,52 @@
+"""Dynamic RoPE and LongRoPE choose their frequencies by the longest sequence of a call, for all its sequences."""
+
+import functools
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from rlkernels.models import wrappers
+
+
+def _rescaling_modules(model: nn.Module) -> list[Any]:
+    kinds = ((module, str(vars(module).get("rope_type"))) for module in model.modules())
+    return [module for module, kind in kinds if "dynamic" in kind or "longrope" in kind]
+
+
+def longest_unscaled(model: nn.Module) -> float:
+    """Up to this length, a sequence's frequencies are those of any other."""
+    limits = [float("inf")]
+    for module in _rescaling_modules(model):
+        parameters = getattr(module.config, "rope_parameters", None) or vars(module.config)
+        by_layer_type = [value for value in parameters.values() if isinstance(value, dict)]
+        limits.append(module.config.max_position_embeddings)
+        limits += [each.get("original_max_position_embeddings") or limits[0] for each in (parameters, *by_layer_type)]
+    return min(limits)
+
+
+@contextmanager
+def each_by_its_own_length(model: nn.Module, lengths: list[int]) -> Iterator[None]:
+    """Around a call on rows that are padded on the right."""
+    with ExitStack() as stack:
+        for module in _rescaling_modules(model):
+            own = getattr(module, wrappers.forward_slot(module))
+            stack.enter_context(wrappers.replaced_forward(module, functools.partial(_row_by_row, own, lengths)))
+        yield
+
+
+@torch.compiler.disable
+def _row_by_row(
+    forward: Callable[..., Any], lengths: list[int], states: Tensor, position_ids: Tensor, *args: Any, **keywords: Any
+) -> Any:
+    positions = position_ids.expand(*position_ids.shape[:-2], len(lengths), -1)
+    columns = torch.arange(positions.shape[-1], device=positions.device)
+    rows = []
+    for length, row in zip(lengths, positions.split(1, -2), strict=True):
+        forward(states, torch.zeros_like(row[..., :1]), *args, **keywords)  # dynamic RoPE forgets the longer row before
+        rows.append(forward(states, row * (columns < length), *args, **keywords))
+    if isinstance(rows[0], Tensor):
+        return torch.cat(rows, -3)
+    return tuple(torch.cat(parts, -3) for parts in zip(*rows, strict=True))

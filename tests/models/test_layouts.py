@@ -1,0 +1,192 @@
+"""Which layout each kind of model gets, and that each gives the model's own gradient."""
+
+import pytest
+import torch
+
+from rlkernels.integrations.transformers import model_logprobs
+from rlkernels.models import attention
+from tests.models.support import (
+    CONVOLUTIONAL,
+    EXPERTS,
+    NO_DROPOUT,
+    ROLLOUTS,
+    assert_as_own_forward,
+    assert_near,
+    calls_made,
+    gradient,
+    own_logprobs,
+    padded,
+    tiny_model,
+    upstream,
+)
+
+SEQUENCES = [prompt + completion for prompt, completion in ROLLOUTS]
+DISTINCT = len({tuple(ids[:end]) for ids in SEQUENCES for end in range(1, len(ids))})
+TREE, PACKED, PADDED = [(1, DISTINCT, True)], [(1, sum(len(ids) - 1 for ids in SEQUENCES), True)], [(7, 11, True)]
+MIXED = {"sliding_window": 3, "layer_types": ["sliding_attention", "full_attention"]}
+FAST = {
+    "llama": {},
+    "qwen2": {"use_sliding_window": True, **MIXED},
+    "qwen3": {},
+    "qwen2_moe": {"shared_expert_intermediate_size": 8, **EXPERTS},
+    "qwen3_moe": EXPERTS,
+    "mistral": {"sliding_window": 4},
+    "mixtral": EXPERTS,
+    "gemma": {},
+    "gemma2": {"attn_logit_softcapping": 0.1, "final_logit_softcapping": 2.0, **MIXED},
+    "gemma3_text": MIXED,
+    "phi": {},
+    "phi3": {"sliding_window": 2},
+    "olmo": {},
+    "olmo2": {},
+    "olmo3": MIXED,
+    "gpt2": NO_DROPOUT,
+    "gpt_oss": EXPERTS | MIXED,
+    "llama4_text": {"attention_chunk_size": 3, "intermediate_size_mlp": 8, **EXPERTS},
+}
+
+
+@pytest.mark.parametrize("family", FAST)
+def test_common_families_run_each_distinct_token_once(family, said):
+    model = tiny_model(family, **FAST[family])
+    assert_as_own_forward(model)
+    assert calls_made(model) == TREE
+    assert said() == f"{type(model).__name__} scores each distinct token once, in a prefix tree"
+
+
+def test_eager_attention_with_a_window():
+    model = tiny_model("mistral", sliding_window=4, attn_implementation="eager")
+    assert_as_own_forward(model)
+    assert calls_made(model) == TREE
+
+
+def test_the_mask_that_a_gpu_gets_is_aligned_to_the_lower_right(monkeypatch):
+    monkeypatch.setattr(attention, "_has_lower_right_kernels", lambda query: True)
+    model = tiny_model()
+    assert_as_own_forward(model)
+    assert calls_made(model) == TREE
+
+
+def test_attention_sees_each_query_once_and_no_more_keys_than_a_sequence_has(monkeypatch):
+    model, batch, shapes = tiny_model(num_hidden_layers=1), padded(), []
+    model_logprobs(model, *batch)
+    sdpa = torch.nn.functional.scaled_dot_product_attention
+
+    def spy(q, k, *args, **keywords):
+        shapes.append((q.shape[0] * q.shape[2], k.shape[2]))
+        return sdpa(q, k, *args, **keywords)
+
+    monkeypatch.setattr(torch.nn.functional, "scaled_dot_product_attention", spy)
+    model_logprobs(model, *batch)
+    assert sum(queries for queries, _ in shapes) == DISTINCT
+    assert max(keys for _, keys in shapes) == max(map(len, SEQUENCES)) - 1
+
+
+@pytest.mark.parametrize("config", [{"family": "gpt2"}, {"attention_dropout": 0.1}])
+def test_active_dropout_packs_but_does_not_share(config, said):
+    model = tiny_model(**config)
+    assert calls_made(model) == PACKED
+    assert "shares no prefix: it draws random numbers" in said()
+    assert calls_made(model.eval()) == TREE
+
+
+def test_dropout_that_is_turned_on_later_is_seen():
+    model = tiny_model("gpt2", **NO_DROPOUT)
+    assert calls_made(model) == TREE
+    model.transformer.drop.p = 0.1
+    assert calls_made(model) == PACKED
+
+
+def test_the_checks_leave_the_random_state_and_the_modes_alone():
+    model, batch = tiny_model("gpt2"), padded()
+    model.transformer.h[0].eval()
+    modes = [module.training for module in model.modules()]
+    results = []
+    for _ in range(2):
+        torch.manual_seed(3)
+        results.append((model_logprobs(model, *batch).logprobs, torch.get_rng_state()))
+    assert all(map(torch.equal, *results))
+    assert [module.training for module in model.modules()] == modes
+
+
+@pytest.mark.parametrize(
+    ("config", "reason"),
+    [
+        (CONVOLUTIONAL, "mixes tokens outside attention"),
+        ({"family": "mamba", "state_size": 4}, "does not leave its attention to"),
+        ({"family": "bloom"}, "does not leave its attention to"),
+        ({"family": "llama4_text", "floor_scale": 4, "no_rope_layers": [0, 1], **FAST["llama4_text"]}, "padded"),
+        ({"family": "llama4_text", "floor_scale": 20, **FAST["llama4_text"]}, None),
+    ],
+)
+def test_models_that_a_tree_would_change_stay_padded(config, reason, said):
+    model = tiny_model(**config)
+    assert_as_own_forward(model)
+    longer = padded([*ROLLOUTS, ([2, 3], [4] * 7)])
+    assert calls_made(model, longer) == [(8, 11, True)]
+    assert (reason or "attention changes beyond 19 tokens") in said()
+
+
+def test_a_leak_too_small_for_any_tolerance_is_found(said):
+    model = tiny_model(**CONVOLUTIONAL).bfloat16()
+    model.model.layers[0].conv.out_proj.weight.data.zero_()
+    assert calls_made(model) == PADDED
+    assert "mixes tokens" in said()
+
+
+def test_a_model_that_ignores_its_positions_is_found_in_half_precision(said):
+    model = tiny_model(initializer_range=0.01).bfloat16()
+    model.register_forward_pre_hook(lambda _, args, inputs: (args, inputs | {"position_ids": None}), with_kwargs=True)
+    assert calls_made(model) == PADDED
+    assert "does not read position_ids" in said()
+
+
+def test_a_model_that_sees_its_padding_runs_one_sequence_at_a_time(said):
+    model = tiny_model()
+    model.model.norm.register_forward_hook(lambda _module, _inputs, states: states + states.mean(1, keepdim=True))
+    assert_as_own_forward(model)
+    assert calls_made(model) == [(1, len(ids), True) for ids in SEQUENCES]
+    assert "one sequence at a time: padding changes its logits" in said()
+    assert calls_made(model, position_ids=torch.arange(11)[None]) == PADDED
+    assert "may differ from its sequences alone" in said()
+
+
+@pytest.mark.parametrize(
+    "rope",
+    [
+        {"rope_type": "dynamic", "factor": 4.0},
+        {"rope_type": "longrope", "short_factor": [1.0, 1.0], "long_factor": [3.0, 5.0], "factor": 4.0},
+    ],
+    ids=lambda rope: rope["rope_type"],
+)
+def test_rotary_embeddings_that_depend_on_the_length(rope):
+    longest = 14 if rope["rope_type"] == "dynamic" else 56
+    rope = rope | {"rope_theta": 100.0, "original_max_position_embeddings": 14}
+    model = tiny_model(rope_parameters=rope, max_position_embeddings=longest)
+    assert calls_made(model) == TREE
+    # The model's own result depends on its last call, unless the lengths rise.
+    rollouts = [([5, 6], list(range(7, 7 + count))) for count in (3, 14, 20)]
+    assert_as_own_forward(model, padded(rollouts))
+    expected = own_logprobs(model, padded(rollouts)).flip(0)
+    assert_near(model_logprobs(model, *padded(rollouts[::-1])).logprobs, expected)
+
+
+def test_savings_can_be_turned_off():
+    model = tiny_model("gpt2", **NO_DROPOUT)
+    assert_as_own_forward(model, savings=False)
+    assert calls_made(model, savings=False, needs_gradient=torch.arange(7) < 2) == PADDED
+
+
+@pytest.mark.parametrize("config", [{}, CONVOLUTIONAL], ids=["tree", "padded"])
+@pytest.mark.parametrize("wanted", [[1, 0, 1, 0, 0, 1, 1], [0] * 7])
+def test_sequences_without_a_gradient_run_without_a_graph(config, wanted):
+    model, batch, wanted = tiny_model(**config), padded(), torch.tensor(wanted)
+    expected = own_logprobs(model, batch)
+    expected_gradient = gradient(model, (expected * upstream(batch) * wanted[:, None]).sum())
+    actual = model_logprobs(model, *batch, needs_gradient=wanted).logprobs
+    assert_near(actual, expected)
+    torch.testing.assert_close(
+        gradient(model, (actual * upstream(batch)).sum()), expected_gradient, rtol=1e-4, atol=1e-4 * wanted.max().item()
+    )
+    assert all(weight.grad is not None for weight in model.parameters())
+    assert [with_graph for *_, with_graph in calls_made(model, needs_gradient=wanted)] == [False, True]
