@@ -15,14 +15,13 @@ from rlkernels.objectives import Objective
 from rlkernels.ops.arguments import check_instance
 from rlkernels.ops.head.linear_logprobs import linear_logprobs
 from rlkernels.ops.head.linear_policy_loss import linear_policy_loss
-from rlkernels.ops.head.scored_loss import loss_of_scores
+from rlkernels.ops.head.loss import LossOptions, check_options, loss_of_scores
 from rlkernels.ops.head.scoring import check_id_range, gather_ids
 from rlkernels.ops.tokens.inputs import read_by
 from rlkernels.results import ScoredLoss, TokenScores
 
 _OPTIONS = inspect.signature(linear_policy_loss).parameters.keys()
 _OF_SCORING = inspect.signature(linear_logprobs).parameters.keys()
-_OF_BOTH = {"token_ids", "mask", "extra_ids", "backend"}
 _FROM_THE_MODEL = ("hidden", "weight", "token_ids", "bias", "logit_scale", "softcap", "logits_dtype", "group")
 _NOT_FOR_A_MODEL = (*_FROM_THE_MODEL, "cu_seqlens", "sync_free", "inplace_backward")
 
@@ -105,8 +104,9 @@ def model_policy_loss(
         loss, stats, scores = outcome.results[0]
     else:
         scores = scorer.in_batch(outcome.results, targets)
-        of_loss = {name: value for name, value in options.items() if name not in _OF_SCORING - _OF_BOTH}
-        loss, stats = loss_of_scores(scores, **of_loss)
+        loss_options = LossOptions(**{name: options[name] for name in options.keys() & set(LossOptions._fields)})
+        check_options(loss_options, options.get("extra_ids"))
+        loss, stats = loss_of_scores(scores, input_ids, mask, loss_options, options.get("backend"))
     if with_routers:
         if loss.dim():
             raise ValueError("router_loss_coef adds one number to the loss, and reduction='none' has none to add it to")

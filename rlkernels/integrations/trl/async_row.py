@@ -12,7 +12,7 @@ from rlkernels.models import calls, head, wrappers
 from rlkernels.models.scoring import balancing_loss
 from rlkernels.ops.head.linear_logprobs import linear_logprobs
 from rlkernels.ops.head.linear_policy_loss import linear_policy_loss
-from rlkernels.ops.head.scored_loss import loss_of_scores
+from rlkernels.ops.head.loss import LossOptions, loss_of_scores
 from rlkernels.ops.head.token_logprobs import token_logprobs
 from rlkernels.results import TokenScores
 
@@ -96,7 +96,7 @@ def row_loss(
 
     def from_logits(logits: Tensor, _: Tensor) -> tuple[Any, ...]:
         scores = token_logprobs(logits, row.token_ids, extra_ids=loss.get("top_ids"), **scoring)
-        value = loss_of_scores(scores, row.token_ids, None, **loss).loss
+        value = loss_of_scores(scores, row.token_ids, None, LossOptions(**loss)).loss
         if is_truncated:
             whole = token_logprobs(logits.detach(), row.token_ids, **untruncated)
             scores = scores._replace(entropy=whole.entropy)

@@ -36,7 +36,7 @@ from rlkernels.integrations.trl.config import anchors_on_sampler, corrects_sampl
 from rlkernels.integrations.trl.metrics import PendingMetrics
 from rlkernels.integrations.trl.sampler_correction import correction_weights, sampler_gap
 from rlkernels.objectives import CISPO, DPPO, PPO, SAPO, KLPenalty, Objective, Reinforce, ScoreCentering
-from rlkernels.ops.head.scored_loss import loss_of_scores
+from rlkernels.ops.head.loss import LossOptions, loss_of_scores
 from rlkernels.ops.tokens.dppo_mask import dppo_mask
 from rlkernels.ops.tokens.policy_loss import policy_loss
 from rlkernels.results import TokenScores
@@ -91,7 +91,8 @@ def policy_term(
         scores, token_ids = TokenScores(batch.logprobs, None, batch.of_top), batch.inputs["completion_ids"]
         options: dict[str, Any] = {name: batch.column(name) for name in top_k.KEYS} | penalty
         options |= {"old_logprobs": old, "advantages": batch.advantages, "weights": weights, "entropy_coef": 0.0}
-        loss, stats = loss_of_scores(scores, token_ids, objective=objective, **reduce.keywords, **options)
+        options |= {"objective": objective, "reduction": scale.reduction, "normalizer": scale.normalizer}
+        loss, stats = loss_of_scores(scores, token_ids, batch.mask, LossOptions(**options))
     else:
         options = {"objective": objective, "weights": weights, **penalty, **own_inputs(trainer, batch)}
         loss, stats = reduce(batch.logprobs, old, batch.advantages, **options)

@@ -15,7 +15,7 @@ from rlkernels.backends.interface import LossOutput
 from rlkernels.ops.distributed import collectives
 from rlkernels.ops.head import scoring
 from rlkernels.ops.head.head import Gradients, Head, HeadOptions, Needed
-from rlkernels.ops.head.head_loss import HeadLoss
+from rlkernels.ops.head.loss import HeadLoss
 from rlkernels.ops.head.tiled_head import Chunk, RowState, TiledHead, scatter_scores
 from rlkernels.ops.head.tiling import MOVED_SHARE
 from rlkernels.ops.tokens.policy_loss import run_loss

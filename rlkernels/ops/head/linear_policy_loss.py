@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from rlkernels._checks import check_flag, check_number
+from rlkernels._checks import check_flag
 from rlkernels.objectives import KLPenalty, Objective
 from rlkernels.ops import torch_private
 from rlkernels.ops.arguments import is_dtensor, result_dtype, warn_of_lost_gradients
@@ -22,14 +22,21 @@ from rlkernels.ops.head.head import (
     head_options,
     sharded,
 )
-from rlkernels.ops.head.head_loss import HeadLoss, LossInputs, LossOptions
 from rlkernels.ops.head.keeping_head import KeepingHead, Result
 from rlkernels.ops.head.linear_logprobs import score_head
-from rlkernels.ops.head.scored_loss import check_top, loss_arguments, sum_of_parts
+from rlkernels.ops.head.loss import (
+    HeadLoss,
+    LossInputs,
+    LossOptions,
+    LossPlan,
+    as_policy_loss,
+    check_options,
+    plan_loss,
+)
 from rlkernels.ops.head.support import flat_support, to_compare
 from rlkernels.ops.head.transform import make_transform
 from rlkernels.ops.registration import Derivative, Op
-from rlkernels.results import LOSS_FIELDS, LossStats, ScoredLoss, TokenScores
+from rlkernels.results import LOSS_FIELDS, ScoredLoss, TokenScores
 
 
 def linear_policy_loss(
@@ -98,12 +105,27 @@ def linear_policy_loss(
     if is_dtensor(hidden) or is_dtensor(weight) or is_dtensor(bias):
         hidden, weight, bias, group = dtensors.local_head(hidden, weight, bias, group)
     check_head(hidden, weight, bias, is_shard=group is not None)
-    check_top(objective, top_ids, top_logprobs, divergence, extra_ids)
+    loss_options = LossOptions(
+        old_logprobs=old_logprobs,
+        advantages=advantages,
+        objective=objective,
+        entropy_coef=entropy_coef,
+        top_ids=top_ids,
+        top_logprobs=top_logprobs,
+        reduction=reduction,
+        normalizer=normalizer,
+        weights=weights,
+        divergence=divergence,
+        ref_logprobs=ref_logprobs,
+        kl_penalty=kl_penalty,
+        cu_seqlens=cu_seqlens,
+        inputs=inputs,
+    )
+    check_options(loss_options, extra_ids)
     extra_name, extra_ids = ("extra_ids", extra_ids) if top_ids is None else ("top_ids", top_ids)
     ids = scoring.gather_ids("hidden", hidden, token_ids, mask, extra_ids, extra_name=extra_name)
     support = flat_support(support_ids, token_ids)
     head = Head(scoring.as_three_dims(hidden), weight, bias, ids)
-    check_number("entropy_coef", entropy_coef, or_equal=True, finite=True)
     check_flag("entropy", entropy)
     check_flag("inplace_backward", inplace_backward)
     options = head_options(
@@ -118,32 +140,11 @@ def linear_policy_loss(
     )
 
     warn_of_lost_gradients("linear_policy_loss", {"temperature": temperature})
-    loss_inputs, loss_options = loss_arguments(
-        ids,
-        token_ids,
-        result_dtype(hidden),
-        old_logprobs=old_logprobs,
-        advantages=advantages,
-        objective=objective,
-        entropy_coef=entropy_coef,
-        top_logprobs=top_logprobs,
-        reduction=reduction,
-        normalizer=normalizer,
-        weights=weights,
-        divergence=divergence,
-        ref_logprobs=ref_logprobs,
-        kl_penalty=kl_penalty,
-        cu_seqlens=cu_seqlens,
-        inputs=inputs,
-    )
-    spec = loss_options.spec
-    arguments = head, support, options, loss_inputs, loss_options
-    loss, totals, flat = _loss(*arguments) if group is None else _shard_loss(*arguments, group)
-    return ScoredLoss(
-        loss.squeeze(0) if spec.reduction.per_token and token_ids.dim() == 1 else loss,
-        LossStats(totals, spec.kl_penalty is not None),
-        scoring.token_scores(flat, token_ids, options.entropy, extra_ids),
-    )
+    loss_inputs, plan = plan_loss(loss_options, ids, token_ids, result_dtype(hidden))
+    arguments = head, support, options, loss_inputs, plan
+    value, totals, flat = _loss(*arguments) if group is None else _shard_loss(*arguments, group)
+    loss, stats = as_policy_loss(value, totals, plan.spec, token_ids)
+    return ScoredLoss(loss, stats, scoring.token_scores(flat, token_ids, options.entropy, extra_ids))
 
 
 def _needed(head: Head) -> Needed:
@@ -157,43 +158,44 @@ def _shard_loss(
     support: Tensor | None,
     options: HeadOptions,
     inputs: LossInputs,
-    loss_options: LossOptions,
+    plan: LossPlan,
     group: collectives.Group,
 ) -> tuple[Tensor, Tensor, TokenScores]:
-    spec = loss_options.spec
+    spec = plan.spec
     # These decide the chunks, each of which is a collective.
-    plan: list[float] = [
+    chunking: list[float] = [
         options.scratch_bytes,
         spec.objective.reads_sequence,
         spec.reduction.per_token,
         any(_needed(head)),
     ]
     compared = {
-        "scratch_bytes, the objective, the reduction and the need for a gradient": [*plan, *spec.objective.parameters],
+        "scratch_bytes, the objective, the reduction and the need for a gradient": [
+            *chunking,
+            *spec.objective.parameters,
+        ],
         # These decide which rows of a chunk have a gradient, and the ranks add up those rows alone.
         "old_logprobs, advantages and the other inputs of the loss": inputs.checksums(head.ids),
     }
     compared |= to_compare(support, head.ids)
-    return _loss(head, support, sharded(head, options, group, compared), inputs, loss_options)
+    return _loss(head, support, sharded(head, options, group, compared), inputs, plan)
 
 
 def _loss(
-    head: Head, support: Tensor | None, options: HeadOptions, inputs: LossInputs, loss_options: LossOptions
+    head: Head, support: Tensor | None, options: HeadOptions, inputs: LossInputs, plan: LossPlan
 ) -> tuple[Tensor, Tensor, TokenScores]:
     """The loss, its totals, and the flat scores."""
     needed = _needed(head)
-    if any(needed) and support is None and not loss_options.spec.reduction.per_token:
+    if any(needed) and support is None and not plan.spec.reduction.per_token:
         dtypes = head.hidden.dtype, head.weight.dtype, None if head.bias is None else head.bias.dtype
-        result = _loss_op(
-            _Inputs(*head, inputs), _Options(options, loss_options, needed, *dtypes, torch_private.is_traced())
-        )
+        result = _loss_op(_Inputs(*head, inputs), _Options(options, plan, needed, *dtypes, torch_private.is_traced()))
         return result.loss, result.totals, TokenScores(result.logprobs, result.entropy, result.extra_logprobs)
 
     # Without a gradient there is nothing to keep, and terms that are not reduced get theirs only in the backward. The
     # logits of a support are few enough for its own op to keep.
-    scored, loss = score_head(head, support, options), HeadLoss(head.ids, inputs, loss_options, options.backend)
+    scored, loss = score_head(head, support, options), HeadLoss(head.ids, inputs, plan, options.backend)
     flat = TokenScores(scored.logprobs.detach(), scored.entropy.detach(), scored.extra_logprobs.detach())
-    return *sum_of_parts(loss, scored, options.backend), flat
+    return *loss.attached(scored), flat
 
 
 class _Inputs(NamedTuple):
@@ -206,7 +208,7 @@ class _Inputs(NamedTuple):
 
 class _Options(NamedTuple):
     head: HeadOptions
-    loss: LossOptions
+    loss: LossPlan
     needed: Needed
     hidden_dtype: torch.dtype
     weight_dtype: torch.dtype
