@@ -27,7 +27,6 @@ Ranks:
     where an op says that it takes a DTensor. The result of an asynchronous collective counts as local, and is awaited.
 """
 
-from rlkernels import _former_modules
 from rlkernels.objectives import (
     CISPO,
     DPPO,
@@ -109,5 +108,3 @@ __all__ = [
     "topk_divergence",
     "value_loss",
 ]
-
-_former_modules.keep_former_names()

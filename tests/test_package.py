@@ -9,7 +9,6 @@ PACKAGE = Path(rlkernels.__file__).parent
 LAYERS = [
     "_C",
     "_checks",
-    "_former_modules",
     "_files",
     "objectives",
     "results",

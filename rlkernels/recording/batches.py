@@ -1,6 +1,7 @@
 """Reads a saved batch: an .npz file of `current_lp`, `sampler_lp`, `adv` and `mask`."""
 
 import math
+import sys
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -71,3 +72,7 @@ def _with_file_keys(message: str) -> str:
     for argument, key in (("old_logprobs", "sampler_lp"), ("logprobs", "current_lp"), ("advantages", "adv")):
         message = message.replace(argument, key)
     return message
+
+
+# The first release pickled a recorder's batches under this name.
+sys.modules["rlkernels.diagnostics.batches"] = sys.modules[__name__]

@@ -4,6 +4,7 @@ import json
 import logging
 import math
 import os
+import sys
 from collections import Counter
 from collections.abc import Sequence
 from contextlib import suppress
@@ -245,3 +246,7 @@ def _pad(parts: Sequence[Tensor]) -> Tensor:
     """Rows under one another, padded on the right with zeros."""
     width = max(part.shape[1] for part in parts)
     return torch.cat([torch.nn.functional.pad(part, (0, width - part.shape[1])) for part in parts])
+
+
+# The first release pickled recorders under this name.
+sys.modules["rlkernels.diagnostics.recorder"] = sys.modules[__name__]

@@ -1,6 +1,7 @@
 """`DriftAccumulator`."""
 
 import functools
+import sys
 from collections.abc import Iterable
 from typing import Any
 
@@ -140,3 +141,7 @@ def _no_tokens() -> Tensor:
 def _pool(left: Tensor, right: Tensor) -> Tensor:
     split = len(DRIFT_SUMS)
     return torch.cat([left[:split] + right[:split], left[split:].maximum(right[split:])])
+
+
+# The first release pickled accumulators under this name.
+sys.modules["rlkernels.ops.drift_accumulator"] = sys.modules[__name__]
