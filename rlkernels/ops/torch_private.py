@@ -62,6 +62,20 @@ def cpu_multiplies(dtype: torch.dtype) -> bool:
     return torch.cpu._is_avx512_bf16_supported() if dtype is torch.bfloat16 else torch.cpu._is_amx_fp16_supported()
 
 
+def flash_attention(
+    query: Tensor, key: Tensor, value: Tensor, offsets: Tensor, longest: int, scale: float | None, earlier: int | None
+) -> Tensor:
+    """Causal FlashAttention over packed sequences, with autograd. A token sees at most `earlier` tokens before it.
+
+    The public `varlen_attn` is missing from torch 2.8, changes its keywords, and has a branch that goes to cuDNN.
+    """
+    window = {} if earlier is None else {"window_size_left": earlier, "window_size_right": 0}
+    sequences, options = (offsets, offsets, longest, longest), {"scale": scale, **window}
+    return torch.ops.aten._flash_attention_forward(
+        query, key, value, *sequences, dropout_p=0.0, is_causal=True, return_debug_mask=False, **options
+    )[0]
+
+
 def run_while_tracing(function: _Function) -> _Function:
     """`torch.compiler.assume_constant_result`, which would import the compiler into every process."""
     function._dynamo_marked_constant = True  # type: ignore[attr-defined]

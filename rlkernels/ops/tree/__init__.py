@@ -1,0 +1,1 @@
+"""Sequences as a prefix tree in one row, and attention on it."""
