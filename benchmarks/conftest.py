@@ -1,20 +1,20 @@
 """The options of a run, and the `bench` fixture, which runs a file's cases and saves their results.
 
-Each case is a group of pytest-benchmark, and each contender a benchmark in it, so that plugin's options work too:
-`--benchmark-min-rounds` (3 here) and `--benchmark-max-time` (0.5 s) set the number of calls, `--benchmark-json` saves
-the time of every call with the peak memory under `extra_info`, `--benchmark-autosave` and `--benchmark-compare` set two
-runs side by side, and `--benchmark-histogram` draws box plots.
+Each case is a group of pytest-benchmark, and each turn of a contender a benchmark in it, so that plugin's options work
+too: `--benchmark-min-rounds` (3 here) and `--benchmark-max-time` (0.5 s) set the number of calls, `--benchmark-json`
+saves the time of every call with the peak memory under `extra_info`, `--benchmark-autosave` and `--benchmark-compare`
+set two runs side by side, and `--benchmark-histogram` draws box plots.
 
-A case is saved as it ends, and replaces only its own earlier result. A run fails if a rival disagrees with us or
-raises, or if a contender's median beats the fastest call of a floor. A rival that is not installed, needs a GPU or
-would not fit in memory has that reason in its cell.
+A case is saved as it ends, with its machine, and replaces only its own earlier result. A run fails if a rival disagrees
+with us or raises, or if a contender's median beats the fastest call of a floor. A rival that is not installed, needs a
+GPU or would not fit in memory has that reason in its cell.
 """
 
 from pathlib import Path
 
 import pytest
 
-from benchmarks.harness import contest, machine, page, results, verdicts
+from benchmarks.harness import contest, machine, page, results
 
 _RESULTS = pytest.StashKey[results.Results]()
 _DEFAULTS = {"min-rounds": 3, "max-time": 0.5, "columns": ["median", "iqr", "min", "max", "rounds"]}
@@ -41,10 +41,10 @@ def pytest_configure(config):
     if options.benchmark_disable or getattr(options, "numprocesses", None):
         raise pytest.UsageError("rivals are timed in one process; to see that they run and agree, use --quick")
     machine.prepare(options.threads)
-    config.stash[_RESULTS] = results.Results(machine.describe(), options.quick)
+    config.stash[_RESULTS] = results.Results(options.quick)
     options.report_dir = page.DOCS if options.publish else options.report_dir
     if options.report_dir and not results.can_join(options.report_dir, config.stash[_RESULTS]):
-        raise pytest.UsageError(f"{options.report_dir / results.FILE} is of another machine or size; delete it first")
+        raise pytest.UsageError(f"{options.report_dir / results.FILE} is of runs at another size; delete it first")
 
 
 def pytest_collection_modifyitems(config, items):
@@ -55,7 +55,6 @@ def pytest_collection_modifyitems(config, items):
 
 def pytest_terminal_summary(terminalreporter, config):
     measured = config.stash[_RESULTS]
-    terminalreporter.line(verdicts.every_target(page.sections(measured.files), measured))
     if measured.files and config.option.report_dir:
         terminalreporter.line(f"Wrote {page.write(config.option.report_dir)}")
 
@@ -87,6 +86,7 @@ class Bench:
 
     def _save(self, label, result):
         measured = self._config.stash[_RESULTS]
+        result.machine = machine.describe()
         measured.files.setdefault(self._file, {})[label] = result
         if self._config.option.report_dir:
             results.save(self._config.option.report_dir, measured)

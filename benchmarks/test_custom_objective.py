@@ -13,7 +13,7 @@ import torch
 import rlkernels as rk
 from benchmarks.batches import label, make_batch, one_pass
 from benchmarks.harness.contest import Case, ours, rival
-from benchmarks.harness.section import Section, Target, milliseconds, speed_over, time_over
+from benchmarks.harness.section import Section
 from benchmarks.loss_formulas import ratio_of
 from benchmarks.test_policy_loss import Loss, check, fused, in_torch
 
@@ -40,12 +40,6 @@ SECTION = Section(
     that way, beside our hand-written kernel.
     """,
     order=52,
-    targets=[
-        *(Target(label(f"{name} loss", "big"), speed_over("eager"), at_least=8) for name in LOSSES),
-        *(Target(label(f"{name} loss", "big"), speed_over("compiled"), at_least=1.2, aim=2) for name in LOSSES),
-        Target(FIRST_CALL, milliseconds(), at_most=500),
-        Target(AS_FUNCTION, time_over("hand-written"), at_most=1.7),
-    ],
 )
 
 

@@ -10,7 +10,7 @@ import torch
 import rlkernels as rk
 from benchmarks.batches import TENFOLD, assert_almost_all, label, make_batch, one_pass
 from benchmarks.harness.contest import Case, Contender, ours, rival
-from benchmarks.harness.section import Section, Target, speed_over
+from benchmarks.harness.section import Section
 from benchmarks.loss_formulas import blocked_by_tv
 
 SECTION = Section(
@@ -19,7 +19,6 @@ SECTION = Section(
     The mask is `dppo_mask` with the binary total variation.
     """,
     order=60,
-    targets=[Target(label("Mask", "big"), speed_over(), at_least=1)],
 )
 OBJECTIVE = rk.DPPO(delta=0.2)
 

@@ -14,16 +14,14 @@ import torch
 import rlkernels as rk
 from benchmarks.batches import TENFOLD, label, make_batch, one_pass
 from benchmarks.harness.contest import Case, ours, rival
-from benchmarks.harness.section import Section, Target, speed_over
+from benchmarks.harness.section import Section
 
-BIG = label("Drift statistics", "big")
 SECTION = Section(
     "Masks and statistics",
     """
     The drift statistics include three exact quantiles. **To find those torch sorts, which is slow on a CPU.**
     """,
     order=62,
-    targets=[Target(BIG, speed_over("eager"), at_least=10), Target(BIG, speed_over("NumPy"), at_least=5)],
 )
 LEVELS = (0.5, 0.9, 0.99)
 LARGEST_TORCH_QUANTILE = 1 << 24

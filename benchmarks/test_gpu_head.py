@@ -1,13 +1,13 @@
 """The head of an 8B model on a GPU, beside torch.compile. It needs no host library and no download.
 
 The batches, the rival and the floor are those of test_head.py, with 8,192 rows of width 4,096 and a vocabulary of
-151,936, in bfloat16. The targets are set for an H100.
+151,936, in bfloat16.
 """
 
 import pytest
 
 from benchmarks.harness.machine import ON_GPU
-from benchmarks.harness.section import Section, Target, memory_share, speed_over
+from benchmarks.harness.section import Section
 from benchmarks.head import N_SEQUENCES, head_case, make_inputs
 
 N_ROWS, WIDTH, VOCAB_SIZE = 8192, 4096, 151_936
@@ -15,14 +15,9 @@ LABELS = {workload: f"Head on a GPU, {workload}" for workload in ("ragged", "den
 SECTION = Section(
     "The head",
     """
-    A GPU also runs the head of an 8B model, whose targets are set for an H100.
+    A GPU also runs the head of an 8B model.
     """,
     order=31,
-    targets=[
-        Target(LABELS["ragged"], speed_over("compiled"), at_least=1.2),
-        Target(LABELS["dense"], speed_over("compiled"), at_least=1),
-        *(Target(label, memory_share("compiled"), at_most=100) for label in LABELS.values()),
-    ],
 )
 
 

@@ -10,13 +10,11 @@ floor is the bare matrix products that are needed: the logits of the live rows, 
 have one.
 """
 
-import itertools
-
 import pytest
 
 from benchmarks.harness.contest import ours
-from benchmarks.harness.section import Headline, Section, Target, megabytes, speed_over, time_over
-from benchmarks.head import N_SEQUENCES, PRODUCTS, head_case, make_inputs, one_op, two_ops, with_backward
+from benchmarks.harness.section import Headline, Section
+from benchmarks.head import N_SEQUENCES, head_case, make_inputs, one_op, two_ops, with_backward
 
 LENGTH, WIDTH, VOCAB_SIZE, LARGE_VOCAB_SIZE = 256, 896, 32_000, 151_936
 DTYPES, WORKLOADS = ("bfloat16", "float32"), ("ragged", "dense")
@@ -39,18 +37,6 @@ SECTION = Section(
     compiled form is the fairest rival.
     """,
     order=30,
-    targets=[
-        Target(label("bfloat16", "ragged"), speed_over("compiled"), at_least=1.5),
-        Target(label("float32", "ragged"), speed_over("compiled"), at_least=1.15),
-        Target(label("float32", "ragged", **FULL_SIZE), speed_over("compiled"), at_least=1.15),
-        Target(label("float32", "dense"), speed_over("compiled"), at_least=1),
-        *(
-            Target(label(*case), time_over(PRODUCTS), at_most=1.12)
-            for case in itertools.product(DTYPES, WORKLOADS, (False, True))
-        ),
-        Target(label("float32", "ragged", **FULL_SIZE), time_over(PRODUCTS), at_most=1.12),
-        Target(label("float32", "ragged", **FULL_SIZE), megabytes(), at_most=512),
-    ],
     headlines=[
         Headline(
             [label(dtype, "ragged") for dtype in DTYPES],

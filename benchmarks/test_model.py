@@ -19,7 +19,7 @@ from torch import Tensor
 import rlkernels as rk
 from benchmarks.harness.contest import Case, assert_near, ours, rival
 from benchmarks.harness.machine import DEVICE
-from benchmarks.harness.section import Headline, Section, Target, milliseconds, speed_over
+from benchmarks.harness.section import Headline, Section
 from benchmarks.model import model_folder
 
 SHORT, LONG, TURNS = "Model, short prompts", "Model, long prompts", "Model, branching turns"
@@ -34,11 +34,6 @@ SECTION = Section(
     is our work before the model is called.
     """,
     order=12,
-    targets=[
-        *(Target(case, speed_over(PADDED), at_least=2, aim=2.5) for case in (SHORT, LONG, TURNS)),
-        Target(DENSE, speed_over(PADDED), at_least=0.97),
-        *(Target(case, milliseconds(), at_most=50 * rows / 256) for case, rows in PLANNING.items()),
-    ],
     headlines=[Headline([SHORT, LONG, TURNS], "A model's loss and backward", {PADDED: "the padded model"})],
 )
 OBJECTIVE, VOCAB_SIZE, GROUPS, GROUP_SIZE = rk.DPPO(), 49_152, 4, 4

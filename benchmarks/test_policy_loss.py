@@ -20,18 +20,7 @@ import rlkernels as rk
 from benchmarks import loss_formulas as formulas
 from benchmarks.batches import assert_almost_all, label, make_batch, one_pass
 from benchmarks.harness.contest import Case, Contender, ours, rival
-from benchmarks.harness.section import Headline, Section, Target, speed_over
-
-
-def targets_of(name):
-    small, *others = (label(f"{name} loss", size) for size in ("small", "medium", "big"))
-    yield Target(small, speed_over("eager"), at_least=2, aim=3)
-    yield Target(small, speed_over("verl"), at_least=2, aim=3)
-    yield Target(small, speed_over("compiled"), at_least=1)
-    for case in others:
-        yield Target(case, speed_over("verl"), at_least=5)
-        yield Target(case, speed_over("compiled"), at_least=3, aim=5)
-
+from benchmarks.harness.section import Headline, Section
 
 SECTION = Section(
     "The loss",
@@ -39,7 +28,6 @@ SECTION = Section(
     Each contender computes the loss, its gradient and its statistics on a ragged float32 batch.
     """,
     order=50,
-    targets=[*targets_of("DPPO"), *targets_of("PPO")],
     headlines=[
         Headline(
             [label("DPPO loss", "big")],

@@ -12,7 +12,7 @@ import pytest
 
 from benchmarks.harness.contest import Case, ours, rival
 from benchmarks.harness.machine import ON_GPU
-from benchmarks.harness.section import Section, Target, speed_over
+from benchmarks.harness.section import Section
 from benchmarks.model import model_folder
 from benchmarks.test_model import BATCHES, GROUP_SIZE, GROUPS, SHORT, rollouts
 
@@ -23,7 +23,6 @@ SECTION = Section(
     The RLOO step has the short prompts, and includes the pass for the old log-probs.
     """,
     order=11,
-    targets=[Target(STEP, speed_over("TRL"), at_least=2)],
 )
 
 

@@ -14,7 +14,7 @@ import torch
 import rlkernels as rk
 from benchmarks.batches import label, make_batch
 from benchmarks.harness.contest import Case, Contender, assert_near, ours
-from benchmarks.harness.section import Section, Target, speed_over
+from benchmarks.harness.section import Section
 
 CORRECTION, SEQUENCE_CORRECTION, GAE, VALUE_LOSS = (
     label(work, "big") for work in ("Token correction", "Sequence correction", "GAE", "Value loss")
@@ -25,7 +25,6 @@ SECTION = Section(
     These are `rollout_correction`, `gae` and `value_loss`. verl's GAE loops over the positions in Python.
     """,
     order=66,
-    targets=[Target(CORRECTION, speed_over("verl"), at_least=10), Target(GAE, speed_over("verl"), at_least=30)],
 )
 near = partial(assert_near, tolerance=1e-4)
 

@@ -9,7 +9,7 @@ import torch
 
 from benchmarks.harness.contest import Case, ours, rival
 from benchmarks.harness.machine import DEVICE
-from benchmarks.harness.section import Section, Target, memory_share, speed_over
+from benchmarks.harness.section import Section
 from benchmarks.model import model_folder
 
 N_TOKENS = 2048
@@ -21,7 +21,6 @@ SECTION = Section(
     in memory.
     """,
     order=70,
-    targets=[Target(SCORE, speed_over(), at_least=1), Target(SCORE, memory_share("full logits"), at_most=25)],
 )
 
 

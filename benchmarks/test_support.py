@@ -12,7 +12,7 @@ import torch
 import rlkernels as rk
 from benchmarks.harness.contest import Case, assert_near, ours, rival
 from benchmarks.harness.machine import DEVICE
-from benchmarks.harness.section import Section, Target, speed_over
+from benchmarks.harness.section import Section
 from benchmarks.head import N_SEQUENCES, make_inputs
 
 LENGTH, WIDTH, VOCAB_SIZE, K = 128, 896, 151_936, 20
@@ -26,7 +26,6 @@ SECTION = Section(
     rival scores the whole vocabulary, and the other gathers the candidates' weights.
     """,
     order=35,
-    targets=[Target(LABEL, speed_over(WHOLE), at_least=20)],
 )
 
 

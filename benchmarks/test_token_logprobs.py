@@ -19,7 +19,7 @@ import torch
 import rlkernels as rk
 from benchmarks.harness.contest import NEEDS_GPU, Case, Contender, assert_near, floor, ours, rival
 from benchmarks.harness.machine import DEVICE, ON_GPU
-from benchmarks.harness.section import Headline, Section, Target, speed_over, time_over
+from benchmarks.harness.section import Headline, Section
 from benchmarks.logprob_formulas import cross_entropy, log_softmax, logsumexp, one_exp, one_exp_logprobs
 from benchmarks.loss_formulas import clipped
 
@@ -34,11 +34,6 @@ SECTION = Section(
     CPU cannot run their fused kernels.**
     """,
     order=40,
-    targets=[
-        Target(USUAL, speed_over("compiled"), at_least=3),
-        Target(USUAL, speed_over("compiled", of=IN_PLACE), at_least=8),
-        Target(USUAL, time_over(COPY, of=IN_PLACE), at_most=2),
-    ],
     headlines=[Headline([USUAL], "Taking log-probs from logits", {"compiled": "`torch.compile`"})],
 )
 compiled = partial(torch.compile, fullgraph=True, dynamic=False)

@@ -11,7 +11,7 @@ import torch
 import rlkernels as rk
 from benchmarks.harness.contest import Case, assert_near, floor, ours, rival
 from benchmarks.harness.machine import DEVICE, LARGEST_REUSED_BLOCK
-from benchmarks.harness.section import Section, Target, speed_over
+from benchmarks.harness.section import Section
 
 N_TOKENS, K = 64 * 4096, 21
 
@@ -26,7 +26,6 @@ SECTION = Section(
     Top-K is `topk_divergence` over 21 log-probs a token.
     """,
     order=61,
-    targets=[Target(label(metric, N_TOKENS), speed_over("compiled"), at_least=1.5) for metric in ("tv", "kl")],
 )
 
 

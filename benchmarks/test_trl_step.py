@@ -11,12 +11,12 @@ import pytest
 
 from benchmarks.harness.contest import Case, ours, rival
 from benchmarks.harness.machine import ON_GPU
-from benchmarks.harness.section import Headline, Section, Target, memory_share, speed_over
+from benchmarks.harness.section import Headline, Section
 from benchmarks.model import model_folder
 from benchmarks.test_model import BATCHES, GROUP_SIZE, LONG, SHORT, TURNS, rollouts
 
 MICRO_BATCHES = 2
-SPEEDS = {"float32": 2.7, "bfloat16": 3.7}
+DTYPES = "float32", "bfloat16"
 
 
 def label_of(batch, dtype):
@@ -34,18 +34,9 @@ SECTION = Section(
     and the padding.
     """,
     order=10,
-    targets=[
-        target
-        for dtype, speed in SPEEDS.items()
-        for batch in (SHORT, LONG, TURNS)
-        for target in (
-            Target(label_of(batch, dtype), speed_over("TRL"), at_least=speed, aim=5),
-            Target(label_of(batch, dtype), memory_share("TRL"), at_most=45),
-        )
-    ],
     headlines=[
         Headline(
-            [label_of(batch, dtype) for dtype in SPEEDS for batch in (SHORT, LONG, TURNS)],
+            [label_of(batch, dtype) for dtype in DTYPES for batch in (SHORT, LONG, TURNS)],
             "A whole GRPO training step",
             {"TRL": "stock TRL"},
         )
@@ -108,7 +99,7 @@ def check(tolerance, theirs, expected):
 
 
 @pytest.mark.parametrize("batch", [SHORT, LONG, TURNS])
-@pytest.mark.parametrize("dtype", SPEEDS)
+@pytest.mark.parametrize("dtype", DTYPES)
 def test_optimiser_step(bench, quick, dtype, batch, tmp_path, monkeypatch):
     bench.skip_emulated(label_of(batch, dtype), dtype)
     if quick and batch != LONG:

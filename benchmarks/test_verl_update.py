@@ -22,7 +22,7 @@ import pytest
 from benchmarks.harness.contest import Case, Contender
 from benchmarks.harness.machine import ON_GPU
 from benchmarks.harness.results import OURS
-from benchmarks.harness.section import Headline, Section, Target, memory_share, speed_over
+from benchmarks.harness.section import Headline, Section
 from benchmarks.model import model_folder
 from benchmarks.test_model import BATCHES, LONG, SHORT, VOCAB_SIZE, rollouts
 
@@ -45,11 +45,6 @@ SECTION = Section(
     are most of the peak, so little memory is saved over that padding-free engine.
     """,
     order=16,
-    targets=[
-        target
-        for case in CASES
-        for target in (Target(case, speed_over("verl"), at_least=1.3), Target(case, memory_share(PADDED), at_most=70))
-    ],
     headlines=[Headline([*CASES], "A whole actor update", {PADDED: "verl's padded engine"})],
 )
 

@@ -1,4 +1,4 @@
-"""Runs one case: each contender becomes a benchmark of its own, and each rival must agree with ours."""
+"""Runs one case: each turn of a contender becomes a benchmark, and each rival must agree with ours."""
 
 import copy
 import gc
@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 from pytest_benchmark.fixture import BenchmarkFixture
+from pytest_benchmark.stats import Stats
 from torch import Tensor
 
 from benchmarks.harness import machine
@@ -68,11 +69,11 @@ def run(benchmark: BenchmarkFixture, label: str, case: Case, least_calls: int, s
     A rival's failure is noted, so that the others still run. One of ours is raised.
     """
     torch.compiler.reset()
-    # A fixture times one function, so the other contenders get copies of it.
-    timers = [benchmark, *(copy.copy(benchmark) for _ in case.contenders[1:])]
-    pairs, entries, figures, digests = zip(case.contenders, timers, strict=True), {}, {}, []
+    # A fixture times only once, so the later turns get copies of it.
+    timers = itertools.chain([benchmark], map(copy.copy, itertools.repeat(copy.copy(benchmark))))
+    test_name, entries, figures, digests = benchmark.fullname, {}, {}, []
     try:
-        for turn, (contender, timer) in itertools.product(range(least_calls), pairs):
+        for turn, contender in itertools.product(range(least_calls), case.contenders):
             name = contender.name
             if turn == 0 and (reason := _reason_to_skip(contender)):
                 figures[name] = Figures(contender.role, note=reason)
@@ -80,9 +81,11 @@ def run(benchmark: BenchmarkFixture, label: str, case: Case, least_calls: int, s
                 continue
             try:
                 if turn == 0:
-                    timer.group, timer.name, timer.fullname = label, name, f"{timer.fullname}::{name}"
-                    entries[name] = _Entry(timer, contender, case, digests)
-                entries[name].take_turn(seconds / least_calls)
+                    entries[name] = _Entry(contender, case, digests)
+                timer = next(timers)
+                timer.group, timer.name = label, f"{name}, turn {turn + 1}"
+                timer.fullname = f"{test_name}::{timer.name}"
+                entries[name].take_turn(timer, seconds / least_calls)
             except Exception as error:
                 if contender.role != "rival":
                     raise
@@ -102,12 +105,8 @@ def _reason_to_skip(contender: Contender) -> str:
 class _Entry:
     """A contender that is loaded and warm. Its first call has its memory measured and its result checked."""
 
-    def __init__(self, timer: BenchmarkFixture, contender: Contender, case: Case, digests: list[Any]) -> None:
-        self._timer, self._contender, self._case, self._digests = timer, contender, case, digests
-        timer.extra_info = {"role": contender.role}
-        # A fixture also times only once, so later turns get copies, which are no benchmarks of their own.
-        self._spare = copy.copy(timer)
-        self._spare._add_stats = lambda _: None
+    def __init__(self, contender: Contender, case: Case, digests: list[Any]) -> None:
+        self._contender, self._case, self._digests, self._times = contender, case, digests, Stats()
         self._step, self._outputs, self._peaks = contender.load(), [], []
         self._is_first, self._peak, self._estimate = True, None, math.inf
 
@@ -122,20 +121,19 @@ class _Entry:
                 self._estimate = machine.seconds_of(self._call)
                 self._tear_down()
 
-    def take_turn(self, seconds: float) -> None:
+    def take_turn(self, timer: BenchmarkFixture, seconds: float) -> None:
         gc.collect()
         machine.wake_free_pages(max([self._contender.needs_bytes, *self._peaks]) + self._case.output_bytes)
-        timer = copy.copy(self._spare) if self._timer.stats else self._timer
+        timer.extra_info = {"role": self._contender.role}
         calls = max(1, int(seconds / self._estimate))
         with torch.compiler.set_stance("fail_on_recompile"):
             timer.pedantic(self._call, setup=self._set_up, teardown=self._tear_down, rounds=calls)
-        if timer is not self._timer:
-            self._timer.stats.stats.data += timer.stats.stats.data
+        timer.extra_info["peak_bytes"] = max(self._peaks, default=None)
+        self._times.data += timer.stats["data"]
 
     def figures(self) -> Figures:
-        stats, about = self._timer.stats.stats, self._timer.extra_info
-        about["peak_bytes"] = max(self._peaks, default=None)
-        return Figures(seconds=stats.median, iqr=stats.iqr, fastest=stats.min, calls=stats.rounds, **about)
+        times, peak = self._times, max(self._peaks, default=None)
+        return Figures(self._contender.role, times.median, times.iqr, times.min, times.rounds, peak)
 
     def _set_up(self) -> None:
         self._contender.before()

@@ -4,9 +4,8 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from benchmarks.harness.markdown import link, table
-from benchmarks.harness.results import Results
-from benchmarks.harness.section import Sections, memory_share, speed_over
-from benchmarks.harness.verdicts import tally
+from benchmarks.harness.results import Result, Results
+from benchmarks.harness.section import Sections
 
 _PAGE = "docs/benchmarks.md"
 
@@ -24,15 +23,19 @@ def _gains(shown: Sections, results: Results) -> Iterator[tuple[str, str, list[_
     for file, section in shown.items():
         for headline in section.headlines:
             cases = [result for label, result in results.files.get(file, {}).items() if label in headline.cases]
-            gains = []
-            for name, in_prose in headline.rivals.items():
-                speeds, memory = (
-                    [value.number for value in map(measure(name).take, cases) if value]
-                    for measure in (speed_over, memory_share)
-                )
-                gains += [_Gain(in_prose, speeds, memory)] if speeds else []
-            if gains:
+            gains = [_gain(cases, name, in_prose) for name, in_prose in headline.rivals.items()]
+            if gains := [gain for gain in gains if gain.speeds]:
                 yield headline.work, section.title, gains
+
+
+def _gain(cases: list[Result], prefix: str, in_prose: str) -> _Gain:
+    pairs = [(own, theirs) for case in cases if (own := case.timed()) and (theirs := case.fastest(prefix))]
+    peaks = [(own.peak_bytes, theirs.peak_bytes) for own, theirs in pairs]
+    return _Gain(
+        in_prose,
+        [theirs.seconds / own.seconds for own, theirs in pairs],
+        [100 * own / theirs for own, theirs in peaks if own is not None and theirs],
+    )
 
 
 def _span(numbers: list[float], decimals: int, unit: str) -> str:
@@ -49,8 +52,9 @@ def sentences(shown: Sections, results: Results) -> str:
         memory = f" and {_span(first.memory_percents, 0, '%')} of the memory" if first.memory_percents else ""
         more = "".join(f" It takes {time(gain)} of {gain.rival}." for gain in others)
         items.append(f"- {link(work, title)} takes {time(first)}{memory} that {first.rival} needs.{more}")
-    machine = f"The machine was {results.machine}.\n" if results.files else ""
-    return "\n".join([*items, "", machine + tally(shown, results)]).strip()
+    if results.quick:
+        items += ["", "**This was a quick run at tiny sizes, so its figures mean nothing.**"]
+    return "\n".join(items).strip()
 
 
 def readme_table(shown: Sections, results: Results) -> str:
@@ -60,9 +64,11 @@ def readme_table(shown: Sections, results: Results) -> str:
         rows.append([link(work, title, _PAGE), *map("<br>".join, zip(*cells, strict=True))])
     if not rows:
         return "Not measured."
+    cases = (case for file in shown if shown[file].headlines for case in results.files.get(file, {}).values())
+    machines = dict.fromkeys(case.machine.partition(";")[0] for case in cases if case.figures)
     caption = (
-        f"The machine was {results.machine.partition(';')[0]}. The model has 135M parameters, and generation is not "
-        "timed.\nOn a CPU, TRL and verl lack their GPU kernels, which adds to our lead. "
-        f"The benchmarks also list {link('the targets that we miss', 'Targets', _PAGE)}."
+        f"Measured on {' and on '.join(machines)}. The model has 135M parameters, and generation is not timed.\n"
+        f"On a CPU, TRL and verl lack their GPU kernels, which adds to our lead. The [benchmarks]({_PAGE}) have every "
+        "case, including those where we gain little or lose."
     )
     return table(["Work", "Compared with", "Speed-up", "Our memory, as a share of theirs"], rows) + f"\n\n{caption}"

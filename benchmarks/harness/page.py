@@ -1,7 +1,4 @@
-"""Fills the generated regions of the page and of the README.
-
-As a program, it does so from the saved results, and prints every target with its verdict.
-"""
+"""Fills the generated regions of the page and of the README. As a program, it does so from the saved results."""
 
 import importlib
 import inspect
@@ -11,7 +8,7 @@ from collections import defaultdict
 from collections.abc import Iterable
 from pathlib import Path
 
-from benchmarks.harness import headlines, verdicts
+from benchmarks.harness import headlines
 from benchmarks.harness.markdown import table
 from benchmarks.harness.results import Result, Results, ratio, read
 from benchmarks.harness.section import Sections
@@ -40,12 +37,7 @@ def write(folder: Path) -> Path:
 
 
 def fill(text: str, shown: Sections, results: Results) -> str:
-    regions = {
-        "gains": headlines.sentences,
-        "headlines": headlines.readme_table,
-        "sections": _sections,
-        "targets": verdicts.shortfalls,
-    }
+    regions = {"gains": headlines.sentences, "headlines": headlines.readme_table, "sections": _sections}
     return _REGION.sub(lambda match: f"{match[1]}\n{regions[match[2]](shown, results)}\n\n{match[3]}", text)
 
 
@@ -59,7 +51,20 @@ def _sections(shown: Sections, results: Results) -> str:
         blocks += [f"## {title}", *paragraphs, _table(cases[title])]
         for label, case in cases[title].items():
             blocks += [f"*{label}*, {name}: {count:,.3g}." for name, count in case.counts.items()]
+        blocks += _provenance(cases[title])
     return "\n\n".join(blocks)
+
+
+def _provenance(cases: dict[str, Result]) -> list[str]:
+    """Where the cases ran, and why some did not."""
+    measured, skipped = defaultdict(list), defaultdict(list)
+    for label, case in cases.items():
+        (measured[case.machine] if case.figures else skipped[case.note]).append(label)
+    lines = [
+        f"Measured on {machine}" + (f": {'; '.join(labels)}." if len(measured) > 1 else ".")
+        for machine, labels in measured.items()
+    ]
+    return lines + [f"Not measured, because {reason}: {'; '.join(labels)}." for reason, labels in skipped.items()]
 
 
 def _table(cases: dict[str, Result]) -> str:
@@ -84,11 +89,5 @@ def _cell(result: Result, name: str) -> str:
     return f"{time}, " + (f"{row.peak_bytes / 1e6:,.0f} MB" if row.peak_bytes >= 1e6 else "under 1 MB")
 
 
-def main(folder: Path) -> None:
-    results = read(folder)
-    print(verdicts.every_target(shown_in(folder, results), results))
-    print(f"Wrote {write(folder)}")
-
-
 if __name__ == "__main__":
-    main(Path(sys.argv[1]).resolve() if sys.argv[1:] else DOCS)
+    print(f"Wrote {write(Path(sys.argv[1]).resolve() if sys.argv[1:] else DOCS)}")

@@ -1,4 +1,4 @@
-"""What was measured, and the JSON file that gathers it from the runs on one machine."""
+"""What was measured, and the JSON file that gathers it from several runs."""
 
 import json
 from dataclasses import asdict, dataclass, field
@@ -46,6 +46,7 @@ class Result:
     figures: dict[str, Figures] = field(default_factory=dict)
     counts: dict[str, float] = field(default_factory=dict)
     note: str = ""
+    machine: str = ""
 
     def timed(self, name: str | None = None) -> Figures | None:
         """The figures of `name`, or else our first, if that contender ran."""
@@ -53,10 +54,8 @@ class Result:
         return row if row and row.seconds else None
 
     def fastest(self, prefix: str) -> Figures | None:
-        """Of those whose name starts with `prefix`, or else of all rivals. None if one of them failed."""
-        rows = [
-            row for name, row in self.figures.items() if name.startswith(prefix) and (prefix or row.role == "rival")
-        ]
+        """Of those whose name starts with `prefix`. None if one of them failed."""
+        rows = [row for name, row in self.figures.items() if name.startswith(prefix)]
         timed = [] if any(row.failed for row in rows) else [row for row in rows if row.seconds]
         return min(timed, key=lambda row: row.seconds, default=None)
 
@@ -66,13 +65,12 @@ class Result:
         return bool(row) and row.role == "floor" and any(0 < other.seconds < row.fastest for other in others)
 
 
-def ratio(above: Figures | None, below: Figures | None) -> Value | None:
-    return above and below and Value(above.seconds / below.seconds, "×", above.time().spread + below.time().spread)
+def ratio(above: Figures, below: Figures) -> Value:
+    return Value(above.seconds / below.seconds, "×", above.time().spread + below.time().spread)
 
 
 @dataclass
 class Results:
-    machine: str = ""
     quick: bool = False
     files: dict[str, dict[str, Result]] = field(default_factory=dict)  # by the file's stem, then by the case's label
 
@@ -90,7 +88,7 @@ def read(folder: Path) -> Results:
 
 def can_join(folder: Path, new: Results) -> bool:
     saved = read(folder)
-    return not saved.files or (saved.machine, saved.quick) == (new.machine, new.quick)
+    return not saved.files or saved.quick == new.quick
 
 
 def save(folder: Path, new: Results) -> None:
@@ -99,5 +97,5 @@ def save(folder: Path, new: Results) -> None:
     files |= {file: files.get(file, {}) | cases for file, cases in new.files.items()}
     folder.mkdir(parents=True, exist_ok=True)
     partial = folder / f"{FILE}.partial"
-    partial.write_text(json.dumps(asdict(Results(new.machine, new.quick, files)), indent=1) + "\n")
+    partial.write_text(json.dumps(asdict(Results(new.quick, files)), indent=1) + "\n")
     partial.replace(folder / FILE)
