@@ -61,6 +61,8 @@ from rlkernels.ops.tokens.drift_stats import drift_stats
 from rlkernels.ops.tokens.global_normalizer import global_normalizer
 from rlkernels.ops.tokens.merge_loss_stats import merge_loss_stats
 from rlkernels.ops.tokens.policy_loss import policy_loss
+from rlkernels.ops.tree.prefix_tree import PrefixTree, prefix_tree
+from rlkernels.ops.tree.tree_attention import tree_attention
 from rlkernels.recording.recorder import RunRecorder
 from rlkernels.results import DriftStats, LossStats, PolicyLoss, ScoredLoss, TokenScores
 
@@ -85,6 +87,7 @@ __all__ = [
     "LossStats",
     "Objective",
     "PolicyLoss",
+    "PrefixTree",
     "RatioBand",
     "Reinforce",
     "RunRecorder",
@@ -103,8 +106,10 @@ __all__ = [
     "linear_policy_loss",
     "merge_loss_stats",
     "policy_loss",
+    "prefix_tree",
     "rollout_correction",
     "token_logprobs",
     "topk_divergence",
+    "tree_attention",
     "value_loss",
 ]

@@ -6,6 +6,7 @@ from typing import NamedTuple, Protocol
 from torch import Tensor
 
 from rlkernels.backends.rollout_interface import RolloutBackend
+from rlkernels.backends.tree_interface import TreeBackend
 from rlkernels.backends.vocab_interface import VocabBackend
 from rlkernels.objectives import Rule
 
@@ -94,5 +95,5 @@ class TokenBackend(Protocol):
         """For each quantile, the magnitudes at the floor and the ceiling of its rank, in float64; 0 without tokens."""
 
 
-class Backend(TokenBackend, RolloutBackend, VocabBackend, Protocol):
+class Backend(TokenBackend, RolloutBackend, VocabBackend, TreeBackend, Protocol):
     """What each of the three backend modules provides."""

@@ -5,6 +5,7 @@ from rlkernels.backends.reference.gathered import gathered_products, weighted_su
 from rlkernels.backends.reference.loss import policy_loss, scale_gradient
 from rlkernels.backends.reference.rollouts import gae, rollout_correction
 from rlkernels.backends.reference.topk import topk_divergence
+from rlkernels.backends.reference.tree import tree_attention, tree_attention_backward
 from rlkernels.backends.reference.vocab import logits_gradient, merge_partials, scan_logits
 from rlkernels.backends.vocab_interface import empty
 
@@ -22,5 +23,7 @@ __all__ = [
     "scale_gradient",
     "scan_logits",
     "topk_divergence",
+    "tree_attention",
+    "tree_attention_backward",
     "weighted_sums",
 ]
