@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import importlib
+import os
 import warnings
 from typing import cast
 
@@ -10,12 +11,10 @@ import torch
 from torch import Tensor
 
 from rlkernels._checks import check_choice
-from rlkernels.backends import environment
 from rlkernels.backends.interface import Backend
 
 NAMES = ("cpu", "triton", "reference")
 _FASTEST = {"cpu": "cpu", "cuda": "triton"}
-_named_in_environment = environment.reader("RLKERNELS_BACKEND")
 OLDEST_TRITON = (3, 6)
 _REMEDIES = {
     "cpu": "The C++ module is missing if the install found no compiler. Install g++ and Python's headers, then "
@@ -28,7 +27,7 @@ def select(name: str | None, values: Tensor) -> Backend:
     """The backend for `values`. One that is named, here or in RLKERNELS_BACKEND, runs or raises."""
     source = "backend"
     if name is None:
-        name, source = _named_in_environment(), "RLKERNELS_BACKEND"
+        name, source = os.environ.get("RLKERNELS_BACKEND") or None, "RLKERNELS_BACKEND"
     if name is None:
         return (
             load("reference")

@@ -2,6 +2,7 @@
 
 import functools
 import operator
+import os
 from collections.abc import Sequence
 
 import torch  # first, so that the C++ module binds to the OpenMP runtime that torch ships
@@ -9,7 +10,6 @@ from torch import Tensor
 from torch.utils.dlpack import to_dlpack
 
 import rlkernels._C as _C
-from rlkernels.backends import environment
 from rlkernels.backends.cpu_program import assemble
 from rlkernels.backends.interface import LossOutput, LossSpec, Numbers, Tokens
 from rlkernels.backends.rollout_interface import (
@@ -27,14 +27,11 @@ from rlkernels.results import DRIFT_FIELDS, LOSS_FIELDS
 
 INSTRUCTION_SETS = tuple(_C.instruction_sets())
 _CPU = torch.device("cpu")
-_named_in_environment = environment.reader("RLKERNELS_CPU_ISA")
 _policy_inputs = operator.attrgetter(*_C.policy_inputs())
 
 
 def instruction_set() -> str:
-    name = _named_in_environment()
-    if name is None:
-        return INSTRUCTION_SETS[0]
+    name = os.environ.get("RLKERNELS_CPU_ISA") or INSTRUCTION_SETS[0]
     if name not in INSTRUCTION_SETS:
         raise ValueError(
             f"RLKERNELS_CPU_ISA must be one that this CPU runs: {', '.join(INSTRUCTION_SETS)}; got {name!r}"

@@ -11,6 +11,7 @@ from typing import Any, Generic, NamedTuple, TypeVar, get_type_hints
 
 import torch
 from torch import Tensor
+from torch.autograd import forward_ad
 
 from rlkernels.ops import torch_private
 from rlkernels.ops.arguments import readable
@@ -67,13 +68,12 @@ class Op(Generic[Inputs, Options, Outputs]):
         if derivative is not None:
             self._custom_op.register_autograd(self._backward_flat, setup_context=self._save_flat)
             methods = {"forward": staticmethod(self._forward_eager), "backward": staticmethod(self._backward_eager)}
-            function = type(name.title().replace("_", ""), (torch.autograd.Function,), methods)
-            self._apply = torch_private.bare_apply(function)
+            self._function: Any = type(name.title().replace("_", ""), (torch.autograd.Function,), methods)
 
     def __call__(self, inputs: Inputs, options: Options) -> Outputs:
         if torch_private.is_traced():
             return self._traced(inputs, options)
-        if torch_private.is_jit_tracing():
+        if torch.jit.is_tracing():
             raise RuntimeError(f"torch.jit.trace cannot record {self._name}; use torch.compile or torch.export")
         if self._derivative is None:
             return self._forward(inputs, options)
@@ -83,11 +83,11 @@ class Op(Generic[Inputs, Options, Outputs]):
             differentiable.append(values := getattr(inputs, name))
             if values is not None:
                 requires_grad |= values.requires_grad
-                if torch_private.has_tangent(values):
+                if forward_ad.unpack_dual(values).tangent is not None:
                     raise TypeError(f"{name} must not carry a tangent; {self._name} has no forward-mode derivative")
         if not (requires_grad and torch.is_grad_enabled()):
             return self._forward(inputs, options)
-        outputs: Outputs = self._apply(inputs, options, *differentiable)[-1]
+        outputs: Outputs = self._function.apply(inputs, options, *differentiable)[-1]
         return outputs
 
     def _forward_eager(self, ctx: Any, inputs: Inputs, options: Options, *_: Tensor | None) -> tuple[Any, ...]:

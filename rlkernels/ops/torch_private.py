@@ -5,7 +5,6 @@ from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
-from torch.autograd import forward_ad
 from torch.compiler import is_dynamo_compiling
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
@@ -24,20 +23,6 @@ def is_traced() -> bool:
     if any(torch._C._get_dispatch_mode(key) is not None for key in (keys.PROXY, keys.FAKE, keys.FUNCTIONAL)):
         return True
     return torch._ops._get_dispatch_mode_pre_dispatch(keys.PROXY) is not None
-
-
-# The public `torch.jit.is_tracing` wraps this in two more calls, and every op asks.
-is_jit_tracing: Callable[[], bool] = torch._C._is_tracing
-
-
-def has_tangent(values: Tensor) -> bool:
-    """`unpack_dual` costs half a microsecond to say that forward-mode AD is off."""
-    return forward_ad._current_level >= 0 and forward_ad.unpack_dual(values).tangent is not None
-
-
-def bare_apply(function: Any) -> Callable[..., Any]:
-    """`Function.apply` without its Python wrapper, which serves torch.func alone and takes a tenth of a small loss."""
-    return super(torch.autograd.Function, function).apply
 
 
 def graph_is_retained() -> bool:

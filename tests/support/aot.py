@@ -52,9 +52,6 @@ def compile_launches(scenario, gpu):
 
         return run
 
-    def launcher(compiled):
-        return lambda *args: record(compiled, args[:3])(*args)
-
     def compile_only(kernel, grid):
         return lambda *args, **options: record(kernel.run(*args, grid=grid, warmup=True, **options), grid)(*args)
 
@@ -66,7 +63,6 @@ def compile_launches(scenario, gpu):
     triton.runtime.driver.set_active(driver)
     with (
         mock.patch.object(triton.JITFunction, "__getitem__", compile_only),
-        mock.patch.object(triton.compiler.CompiledKernel, "run", property(launcher)),
         mock.patch.object(torch.version, "hip", "7.0" if GPUS[gpu][0] == "hip" else None),
         mock.patch.object(backends, "select", lambda *_: backends.load("triton")),
     ):

@@ -56,8 +56,15 @@ def _stack(parts: tl.tuple) -> tl.tensor:
 
 @unspecialized_jit
 def _gae_kernel(
-    episodes: tl.tuple, sequences: Sequences, advantages_ptr: tl.tensor, returns_ptr: tl.tensor, discounts: Parameters
+    episodes: tl.tuple,
+    cu_seqlens_ptr: tl.tensor,
+    n_sequences: tl.int64,
+    width: tl.int64,
+    advantages_ptr: tl.tensor,
+    returns_ptr: tl.tensor,
+    discounts: Parameters,
 ) -> None:
+    sequences = Sequences(cu_seqlens_ptr, n_sequences, width)
     if sequences.cu_seqlens_ptr is not None:  # noqa: SIM102 (decided at compile time)
         if not offsets_are_valid(sequences):
             length = tl.where(tl.program_id(0) == 0, sequences.width, 0)
@@ -92,6 +99,6 @@ def gae(episodes: Episodes, discounts: Numbers) -> Advantages:
     output = Advantages(*(like.new_empty(like.shape, dtype=torch.float32) for _ in Advantages._fields))
     # Offsets of no sequence at all may be invalid too, so one program always runs.
     grid = (max(cdiv(layout.sequences.count, _ROWS.value), 1),)
-    arguments = (layout.columns(episodes), layout.sequences, *output, pass_parameters(discounts))
+    arguments = (layout.columns(episodes), *layout.sequences, *output, pass_parameters(discounts))
     launch(_gae_kernel, grid, like.device, *arguments, **_ONE_WARP, **register_limit(255))
     return output

@@ -107,7 +107,9 @@ def _summarize(
 @unspecialized_jit
 def _correction_kernel(
     samples: tl.tuple,
-    sequences: Sequences,
+    cu_seqlens_ptr: tl.tensor,
+    n_sequences: tl.int64,
+    width: tl.int64,
     weights_ptr: tl.tensor,
     mask_ptr: tl.tensor,
     partials_ptr: tl.tensor,
@@ -116,6 +118,7 @@ def _correction_kernel(
     MEASURE: tl.constexpr,
     ACTION: tl.constexpr,
 ) -> None:
+    sequences = Sequences(cu_seqlens_ptr, n_sequences, width)
     low, high = load_parameters(bounds)
     span = locate(sequences, tl.program_id(0))
     turn = tl.program_id(1).to(tl.int64)
@@ -152,9 +155,16 @@ def _sums(field_ptr: tl.tensor, spans: Span) -> tl.tensor:
 
 @unspecialized_jit
 def _correction_totals_kernel(
-    partials_ptr: tl.tensor, sequences: Sequences, weights_ptr: tl.tensor, mask_ptr: tl.tensor, totals_ptr: tl.tensor
+    partials_ptr: tl.tensor,
+    cu_seqlens_ptr: tl.tensor,
+    n_sequences: tl.int64,
+    width: tl.int64,
+    weights_ptr: tl.tensor,
+    mask_ptr: tl.tensor,
+    totals_ptr: tl.tensor,
 ) -> None:
     """One program a field."""
+    sequences = Sequences(cu_seqlens_ptr, n_sequences, width)
     field = tl.program_id(0)
     field_ptr = partials_ptr + (field - _N_OF_SEQUENCES)
     total = tl.where(field < _N_SUMS, 0.0, -INFINITY).to(tl.float64)
@@ -188,9 +198,9 @@ def rollout_correction(samples: Samples, spec: CorrectionSpec) -> CorrectionOutp
     weights, mask = like.new_empty(like.shape, dtype=torch.float32), like.new_empty(like.shape, dtype=torch.bool)
     totals = partials.new_empty(len(CORRECTION_FIELDS))
     grid = layout.grid() if spec.level == "token" else layout.grid(MAX_SUMMARIZING_PROGRAMS)
-    arguments = (layout.columns(samples), layout.sequences, weights, mask, partials, pass_parameters(spec.bounds))
+    arguments = (layout.columns(samples), *layout.sequences, weights, mask, partials, pass_parameters(spec.bounds))
     choices = {"LEVEL": spec.level, "MEASURE": spec.measure, "ACTION": spec.action}
     launch(_correction_kernel, grid, like.device, *arguments, **choices, **EXACT, **register_limit(255))
-    tensors = (partials, layout.sequences, weights, mask, totals)
+    tensors = (partials, *layout.sequences, weights, mask, totals)
     launch(_correction_totals_kernel, (len(totals),), like.device, *tensors, **EXACT, **register_limit(255))
     return CorrectionOutput(weights, mask, totals)

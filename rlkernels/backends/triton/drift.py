@@ -28,8 +28,15 @@ _N_SUMS = tl.constexpr(len(DRIFT_SUMS))
 
 @unspecialized_jit
 def _mask_kernel(
-    inputs: tl.tuple, sequences: Sequences, keep_ptr: tl.tensor, dppo_numbers: Parameters, DPPO: tl.constexpr
+    inputs: tl.tuple,
+    cu_seqlens_ptr: tl.tensor,
+    n_sequences: tl.int64,
+    width: tl.int64,
+    keep_ptr: tl.tensor,
+    dppo_numbers: Parameters,
+    DPPO: tl.constexpr,
 ) -> None:
+    sequences = Sequences(cu_seqlens_ptr, n_sequences, width)
     parameters = load_parameters(dppo_numbers)
     span = locate(sequences, tl.program_id(0))
     turn = tl.program_id(1).to(tl.int64)
@@ -44,13 +51,16 @@ def _mask_kernel(
 @unspecialized_jit
 def _drift_kernel(
     inputs: tl.tuple,
-    sequences: Sequences,
+    cu_seqlens_ptr: tl.tensor,
+    n_sequences: tl.int64,
+    width: tl.int64,
     magnitudes_ptr: tl.tensor,
     partials_ptr: tl.tensor,
     dppo_numbers: Parameters,
     ppo_numbers: Parameters,
     DPPO: tl.constexpr,
 ) -> None:
+    sequences = Sequences(cu_seqlens_ptr, n_sequences, width)
     dppo_parameters = load_parameters(dppo_numbers)
     ppo_parameters = load_parameters(ppo_numbers)
     delta, _, cap = dppo_parameters
@@ -92,8 +102,11 @@ def _drift_kernel(
 
 
 @unspecialized_jit
-def _drift_totals_kernel(partials_ptr: tl.tensor, sequences: Sequences, totals_ptr: tl.tensor) -> None:
+def _drift_totals_kernel(
+    partials_ptr: tl.tensor, cu_seqlens_ptr: tl.tensor, n_sequences: tl.int64, width: tl.int64, totals_ptr: tl.tensor
+) -> None:
     """One program a field."""
+    sequences = Sequences(cu_seqlens_ptr, n_sequences, width)
     field = tl.program_id(0)
     total = tl.where(field < _N_SUMS, 0.0, -INFINITY).to(tl.float64)
     first = tl.zeros((), tl.int64)
@@ -113,7 +126,7 @@ def _drift_totals_kernel(partials_ptr: tl.tensor, sequences: Sequences, totals_p
 def dppo_mask(tokens: Tokens, dppo: Rule) -> Tensor:
     layout = Layout(tokens.logprobs, tokens.cu_seqlens)
     keep = tokens.logprobs.new_empty(tokens.logprobs.shape, dtype=torch.bool)
-    arguments = (layout.columns(tokens), layout.sequences, keep, pass_parameters(dppo.parameters))
+    arguments = (layout.columns(tokens), *layout.sequences, keep, pass_parameters(dppo.parameters))
     launch(_mask_kernel, layout.grid(), keep.device, *arguments, DPPO=OBJECTIVES[dppo.name], **EXACT)
     return keep
 
@@ -124,7 +137,7 @@ def drift_scan(tokens: Tokens, dppo: Rule, ppo: Rule) -> tuple[Tensor, Tensor]:
     partials = torch.empty((layout.n_slots, len(DRIFT_FIELDS)), dtype=torch.float64, device=device)
     totals = partials.new_empty(len(DRIFT_FIELDS))
     parameters = pass_parameters(dppo.parameters), pass_parameters(ppo.parameters)
-    arguments = (layout.columns(tokens), layout.sequences, magnitudes, partials, *parameters)
+    arguments = (layout.columns(tokens), *layout.sequences, magnitudes, partials, *parameters)
     launch(_drift_kernel, layout.grid(), device, *arguments, DPPO=OBJECTIVES[dppo.name], **EXACT)
-    launch(_drift_totals_kernel, (len(DRIFT_FIELDS),), device, partials, layout.sequences, totals, **EXACT)
+    launch(_drift_totals_kernel, (len(DRIFT_FIELDS),), device, partials, *layout.sequences, totals, **EXACT)
     return totals, magnitudes

@@ -9,14 +9,31 @@ from torch import Tensor
 from rlkernels.backends.interface import SUM_BLOCK, Numbers, check_cu_seqlens
 from rlkernels.backends.triton.dtypes import widen
 from rlkernels.backends.triton.exact import BLOCK, count
-from rlkernels.backends.triton.launch import Column, cdiv
+from rlkernels.backends.triton.launch import cdiv
 
 _MAX_GRID_COLUMNS = 65535
 # With a sequence-level setting each program first reads its whole sequence; this bounds the repeated reads.
 MAX_SUMMARIZING_PROGRAMS = 8
+# Triton compiles anew for an integer in a tuple that is 1, a multiple of 16, or of another width. This plus 2n is none.
+_OPAQUE = tl.constexpr(2**62 + 1)
+
+
+class Column(NamedTuple):
+    """An input with one value a token, or one a sequence. One that is absent is None.
+
+    `do_not_specialize` does not reach inside a tuple. So that one binary serves every view, the pointer is that of the
+    storage, and the integers are opaque.
+    """
+
+    ptr: tl.tensor
+    start: tl.tensor
+    sequence_stride: tl.tensor
+    token_stride: tl.tensor
 
 
 class Sequences(NamedTuple):
+    """A kernel takes these as three arguments, on which it can then ask not to be specialized."""
+
     cu_seqlens_ptr: tl.tensor  # None for dense inputs
     count: tl.tensor
     width: tl.tensor  # the second dimension of the inputs
@@ -72,7 +89,10 @@ class Layout:
                     token_stride = 0
                 elif self._cu_seqlens is not None:
                     sequence_stride = 0
-                columns.append(Column(values, sequence_stride, token_stride))
+                start = values.storage_offset()
+                storage = values.as_strided(values.shape, values.stride(), 0) if start else values
+                numbers = (_OPAQUE.value + 2 * number for number in (start, sequence_stride, token_stride))
+                columns.append(Column(storage, *numbers))
         return tuple.__new__(type(inputs), columns)
 
 
@@ -140,9 +160,14 @@ def fill(out_ptr: tl.tensor, length: tl.tensor, value: tl.tensor) -> None:
 
 
 @triton.jit
+def _revealed(opaque: tl.tensor) -> tl.tensor:
+    return (opaque - _OPAQUE) >> 1
+
+
+@triton.jit
 def _read(column: Column, span: Span, index: tl.tensor, mask: tl.tensor) -> tl.tensor:
-    start_ptr = column.ptr + span.sequence * column.sequence_stride
-    return tl.load(start_ptr + (span.position + index) * column.token_stride, mask=mask, other=0)
+    start_ptr = column.ptr + _revealed(column.start) + span.sequence * _revealed(column.sequence_stride)
+    return tl.load(start_ptr + (span.position + index) * _revealed(column.token_stride), mask=mask, other=0)
 
 
 @triton.jit

@@ -54,7 +54,9 @@ def _masked(block: Block, x: tl.tensor) -> tl.tensor:
 @unspecialized_jit
 def _loss_kernel(
     inputs: tl.tuple,
-    sequences: Sequences,
+    cu_seqlens_ptr: tl.tensor,
+    n_sequences: tl.int64,
+    width: tl.int64,
     terms_ptr: tl.tensor,
     gradient_ptr: tl.tensor,
     partials_ptr: tl.tensor,
@@ -66,6 +68,7 @@ def _loss_kernel(
     SEQUENCE_RATIO: tl.constexpr,
     MEAN_WITHIN_SEQUENCE: tl.constexpr,
 ) -> None:
+    sequences = Sequences(cu_seqlens_ptr, n_sequences, width)
     parameters = load_parameters(objective_numbers)
     if KL is not None:
         (coef,) = load_parameters(kl_numbers)
@@ -123,7 +126,9 @@ def _loss_kernel(
 @unspecialized_jit
 def _loss_totals_kernel(
     partials_ptr: tl.tensor,
-    sequences: Sequences,
+    cu_seqlens_ptr: tl.tensor,
+    n_sequences: tl.int64,
+    width: tl.int64,
     normalizer_ptr: tl.tensor,
     normalizer: tl.float64,
     loss_ptr: tl.tensor,
@@ -134,6 +139,7 @@ def _loss_totals_kernel(
     DIVIDE_BY: tl.constexpr,
 ) -> None:
     """One program a field; the last one finishes the loss."""
+    sequences = Sequences(cu_seqlens_ptr, n_sequences, width)
     field = tl.program_id(0)
     is_loss = field == _N_FIELDS - 1
     total = tl.zeros((), tl.float64)
@@ -226,7 +232,7 @@ def policy_loss(tokens: Tokens, spec: LossSpec, with_gradient: bool) -> LossOutp
         layout.grid(MAX_SUMMARIZING_PROGRAMS) if summarizes else layout.grid(),
         device,
         layout.columns(tokens),
-        layout.sequences,
+        *layout.sequences,
         output.loss if reduction.per_token else None,
         output.gradient,
         partials,
@@ -246,7 +252,7 @@ def policy_loss(tokens: Tokens, spec: LossSpec, with_gradient: bool) -> LossOutp
         (len(LOSS_FIELDS),),
         device,
         partials,
-        layout.sequences,
+        *layout.sequences,
         *((normalizer, 0.0) if isinstance(normalizer, Tensor) else (None, float(normalizer))),
         output.loss,
         output.denominator,

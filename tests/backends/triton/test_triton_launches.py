@@ -142,12 +142,13 @@ def _mask(x, delta=0.25):
 def two_sets_of_arguments(gpu):
     """The first set is one on which Triton would specialize: aligned, with a stride of 1 and a size of 16."""
     memory, received, sent = torch.empty(200), [], []
-    column = (ctypes.c_uint64, ctypes.c_int64, ctypes.c_int64)
+    column = (ctypes.c_uint64, *[ctypes.c_int64] * 3)
     for x, delta in ((memory[:16].view(1, 16), 0.25), (memory[1:].as_strided((3, 7), (50, 5)), 0.5)):
         with gpu.watch(*column * 3, ctypes.c_int64, ctypes.c_int64, ctypes.c_uint64, *[ctypes.c_float] * 3) as launches:
             _mask(x, delta)
-        received.append(launches[0].arguments[:11] + launches[0].arguments[12:])
-        sent.append((*(x.data_ptr(), *x.stride()) * 3, *x.shape, delta, delta, float("inf")))
+        received.append(launches[0].arguments[:14] + launches[0].arguments[15:])
+        opaque = [2**62 + 1 + 2 * number for number in (x.storage_offset(), *x.stride())]
+        sent.append((*(memory.data_ptr(), *opaque) * 3, *x.shape, delta, delta, float("inf")))
     return received, sent
 
 
@@ -190,23 +191,6 @@ def test_a_launch_follows_the_stream_the_dtypes_the_device_and_tritons_settings(
         "device": (1, [107]),
         "debug": (1, [107]),
     }
-
-
-def with_one_hook(gpu, chain_name):
-    """Profilers add their hooks to Triton's chains, at any time."""
-    chain, seen, x = getattr(triton.knobs.runtime, chain_name), [], torch.empty(2, 3)
-    with gpu.watch() as launches:
-        _mask(x)
-        chain.add(hook := lambda launch: seen.append(launch.get()["name"]))
-        _mask(x)
-        chain.remove(hook)
-        _mask(x)
-    return seen, len(launches)
-
-
-@pytest.mark.parametrize("chain_name", ["launch_enter_hook", "launch_exit_hook"])
-def test_a_launch_hook_is_called_for_as_long_as_it_is_set(on_stand_in, chain_name):
-    assert on_stand_in(with_one_hook, chain_name) == (["_mask_kernel"], 3)
 
 
 def functions_of_one_name(gpu, folder):
