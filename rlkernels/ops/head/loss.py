@@ -18,7 +18,7 @@ from rlkernels.ops.arguments import FLOAT_DTYPES, check_tensor, warn_of_lost_gra
 from rlkernels.ops.head import scoring
 from rlkernels.ops.head.scoring import Scored
 from rlkernels.ops.head.sharding import checksum
-from rlkernels.ops.head.topk_divergence import topk_divergence
+from rlkernels.ops.head.topk_divergence import topk_divergence_with_sampled
 from rlkernels.ops.schema import replaced
 from rlkernels.ops.tokens.inputs import gather_tokens, read_by
 from rlkernels.ops.tokens.policy_loss import attached_loss, loss_spec
@@ -197,18 +197,12 @@ class HeadLoss:
     def top_terms(self, scored: Scored, rows: Tensor | slice) -> Tensor:
         """What the sampler's top K make of each of `rows`: DPPO's divergence, or the x of the centering part."""
         new, old = self._top(scored, rows)
-        if self._plan.top_metric is None:
+        if (metric := self._plan.top_metric) is None:
             slopes = self.centering_slopes(scored, rows)
             return (slopes * new.where(slopes != 0, 0)).sum(1)
-        # The sampled token joins the K, unless it is among them.
-        ids = self._ids[rows]
-        listed = (ids[:, 1:] == ids[:, :1]).any(1, keepdim=True)
-        sampled = scored.logprobs[rows], self.tokens.old_logprobs.flatten()[rows]
-        new, old = (
-            torch.cat([top, own[:, None].masked_fill(listed, -torch.inf)], 1)
-            for top, own in zip((new, old), sampled, strict=True)
-        )
-        return topk_divergence(new, old, metric=self._plan.top_metric, backend=self._backend)
+        ids, scores = self._ids[rows], TokenScores(scored.logprobs[rows], None, new)
+        anchor = self.tokens.old_logprobs.flatten()[rows]
+        return topk_divergence_with_sampled(scores, ids[:, 0], anchor, ids[:, 1:], old, metric, self._backend)
 
     def centering_slopes(self, scored: Scored, rows: Tensor | slice) -> Tensor:
         """x is linear in the log-probs of the top K, and these are its coefficients (arXiv 2609.20807, appendix A.2).

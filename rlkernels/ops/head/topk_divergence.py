@@ -8,8 +8,10 @@ from torch import Tensor
 
 from rlkernels import backends
 from rlkernels._checks import check_choice
+from rlkernels.backends.vocab_interface import IGNORED_ID
 from rlkernels.ops.arguments import FLOAT_DTYPES, check_tensor, readable, result_dtype
 from rlkernels.ops.registration import Op
+from rlkernels.results import TokenScores
 
 
 def topk_divergence(
@@ -41,6 +43,28 @@ def topk_divergence(
     new = readable(logprobs.detach()).reshape(math.prod(leading), width)
     old = readable(old_logprobs.detach()).reshape(math.prod(leading), width)
     return _divergence_op(_Policies(new, old), _DivergenceOptions(metric, backend)).reshape(leading)
+
+
+def topk_divergence_with_sampled(
+    scores: TokenScores,
+    token_ids: Tensor,
+    old_logprobs: Tensor,
+    top_ids: Tensor,
+    top_logprobs: Tensor,
+    metric: str,
+    backend: str | None = None,
+) -> Tensor:
+    """Top-K DPPO's divergence: the sampled token joins the sampler's top K, unless it is among them.
+
+    `scores` are the policy's, with `top_ids` as their extra ids.
+    """
+    assert scores.extra_logprobs is not None
+    is_listed = (top_ids == token_ids[..., None]).any(-1, keepdim=True)
+    is_empty = torch.cat([top_ids == IGNORED_ID, is_listed], -1)
+    new = torch.cat([scores.extra_logprobs, scores.logprobs[..., None]], -1)
+    old = torch.cat([top_logprobs.to(new.dtype), old_logprobs[..., None]], -1)
+    new, old = (logprobs.masked_fill(is_empty, -torch.inf) for logprobs in (new, old))
+    return topk_divergence(new, old, metric=metric, backend=backend)
 
 
 class _Policies(NamedTuple):
