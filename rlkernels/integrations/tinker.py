@@ -38,7 +38,8 @@ def make_loss(
     Each datum is one sequence. Any object will do if the values of its `loss_fn_inputs` have `to_torch()`. The keys:
         logprobs: the sampler's log-probs.
         advantages: one value for each token, or a single value.
-        mask: optional. It is non-zero at the tokens to train on; without it, every token is live.
+        mask: optional. It is non-zero at the tokens to train on. Without it, those are left out whose log-prob and
+            advantage are both 0, as at a prompt or a tool's reply.
         old_logprobs: optional, and read only with a correction. These are the trainer's log-probs before the first
             update on these rollouts, from `training_client.forward`. Without them the current log-probs take their
             place, so the ratio is 1 and no trust region can act.
@@ -172,11 +173,19 @@ class _Packed:
         return torch.cat(rows).to(self.logprobs.device)
 
     def mask(self) -> Tensor:
-        rows = [
-            self._read(index, "mask") != 0 if "mask" in datum.loss_fn_inputs else torch.ones(length, dtype=torch.bool)
-            for index, (datum, length) in enumerate(zip(self.data, self._lengths, strict=True))
-        ]
-        return torch.cat([row.to(self.logprobs.device) for row in rows])
+        return torch.cat([self._live(index).to(self.logprobs.device) for index in range(len(self.data))])
+
+    def _live(self, index: int) -> Tensor:
+        inputs = self.data[index].loss_fn_inputs
+        if "mask" in inputs:
+            return self._read(index, "mask") != 0
+        sampled, advantages = self._read(index, "logprobs") != 0, self._read(index, "advantages", may_be_single=True)
+        if len(sampled) > inputs["advantages"].to_torch().numel() and advantages[0] != 0 and not sampled[0]:
+            raise ValueError(
+                f"data[{index}] starts with a log-prob of 0, as a prompt does, and its single advantage would train "
+                "that prompt; give it a mask, or an advantage for each token with 0 at the prompt"
+            )
+        return sampled | (advantages != 0)
 
     def _read(self, index: int, key: str, may_be_single: bool = False) -> Tensor:
         """Checks each length here: once packed, errors in two data could cancel out and shift the tokens between."""

@@ -232,6 +232,23 @@ def test_a_live_nan_reaches_the_loss_and_is_counted():
     json.dumps(metrics, allow_nan=False)
 
 
+@pytest.mark.parametrize("correction", [None, {"level": "geometric", "high": 2.0}])
+@pytest.mark.parametrize("objective", OBJECTIVES)
+@pytest.mark.filterwarnings("ignore:with a correction")
+def test_a_datum_without_a_mask_gives_what_the_masked_one_gives(objective, correction):
+    mask = torch.tensor([0] * 20 + [1, 1, 1, 0, 0, 1, 1])  # a prompt, an action, a tool's reply and an answer
+    sampler = -torch.linspace(0.1, 2, 27) * mask
+    sampler[21] = 0  # a sampled token may be certain
+    logprobs = [torch.where(mask == 1, sampler - 0.01, -3.0)] * 2
+    rows = [{"logprobs": sampler, "advantages": 0.8 * mask}, {"logprobs": sampler - mask, "advantages": 0.0 * mask}]
+    loss_fn = make_loss(objective, correction=correction)
+    bare, masked = (
+        through_tinker(loss_fn, [datum(27, **row, **more) for row in rows], logprobs) for more in ({}, {"mask": mask})
+    )
+    torch.testing.assert_close(bare, masked, rtol=0, atol=0)
+    assert bare[2]["n_loss_tokens"] == 10
+
+
 def test_masks_and_the_form_of_advantages_may_differ_between_data():
     data = [
         datum(2, logprobs=[-1.0, -1.0], advantages=torch.tensor([2, -3]), mask=torch.tensor([0.0, 0.5])),
@@ -245,6 +262,7 @@ def test_masks_and_the_form_of_advantages_may_differ_between_data():
     ("inputs", "message"),
     [
         ({"logprobs": [-1.0] * 3}, r"data\[1\].loss_fn_inputs\['advantages'\] is missing.*'logprobs'"),
+        ({"logprobs": [0.0, -1.0, -1.0], "advantages": [1.0]}, r"data\[1\].*would train that prompt"),
         ({"logprobs": [-1.0] * 4, "advantages": [1.0] * 3}, r"data\[1\].*'logprobs'.*\[3\]; got \[4\]"),
         ({"logprobs": [-1.0] * 3, "advantages": [1.0] * 2}, r"data\[1\].*'advantages'.*\[3\]; got \[2\]"),
         ({"logprobs": [-1.0] * 3, "advantages": [1.0], "mask": torch.ones(1)}, r"data\[1\].*'mask'"),
