@@ -37,7 +37,7 @@ def top_k_distillation(x):
 
 
 def with_critic(x):
-    last = x.mask.sum(1) - 1
+    last = [row.nonzero().max() for row in x.mask]
     torch.testing.assert_close(x.returns[range(8), last], x.rewards)
     return 0.01 * (x.policy.exp() * x.policy).sum(-1) - x.whitened * x.own
 
