@@ -7,12 +7,16 @@ it was sampled. A token is masked if DPPO stops its gradient.
 
 Did the policies come too far apart? This is checked in every epoch. An update
 is over the limit if more than --max-masked-fraction of its tokens are masked
-or not finite. An epoch fails if its pooled tokens are over the limit, or if it
-has a burst of such updates, each at most ten of its updates after the last.
-The burst must have three updates or reach the epoch's end, and must lose at
-least 30 tokens, so a single spike from which the run recovers does not fail.
-The mismatch is said to begin where the share had risen a fifth of the way from
-its earlier median to the limit.
+or not finite, or if it is in the first epoch and its KL from the anchor is
+over --max-fresh-kl. An epoch fails if its pooled tokens are over the limit, or
+if it has a burst of such updates, each at most ten of its updates after the
+last. The burst must concern at least 30 tokens, and have three updates or no
+recovery. A run has recovered if it still learns more than five updates later,
+or halfway to its end: it has advantages, and after the first epoch also drift.
+A single update of 30 tokens or more fails if its KL is over --max-kl. The KL
+is the mean of r - 1 - ln r for the ratio r, with at most 20 for each token.
+The mismatch is said to begin where its measure had risen a fifth of the way
+from its earlier median to the limit.
 
 Did the trust region act? This is checked in epoch 2, when the policy has moved
 since it sampled. The options above bound the share that DPPO masks, the share
@@ -53,6 +57,8 @@ _THRESHOLD_HELP = {
     "min_clip_fraction": "the share of tokens that PPO would clip must reach this",
     "min_drift_q90": "the 90th percentile of drift must reach this",
     "expected_calls": "the number of updates that the epoch must have (default: any)",
+    "max_kl": "the KL from the anchor may be at most this, in any update of any epoch",
+    "max_fresh_kl": "the KL from the anchor may be at most this, in the first epoch or a burst of its updates",
 }
 _VERDICTS = {True: Text("pass", "green"), False: Text("FAIL", "bold red"), None: Text("n/a", "dim")}
 
@@ -224,16 +230,18 @@ def _show_checks(console: Console, checks: list[Check]) -> None:
 
 def _show_epoch_checks(console: Console, analysis: dict[str, Any]) -> None:
     limit = f"{100 * analysis['thresholds']['max_masked_fraction']:g}%"
-    table = make_table("Epoch", "Pooled", "Worst", "At update", f"Updates over {limit}", "Result", left=[5])
+    table = make_table("Epoch", "Pooled", "Worst", "At update", f"Updates over {limit}", "Worst KL", "Result", left=[6])
     verdicts = []
     for row in analysis["epoch_checks"]:
         shares = number(row["pooled_fraction"], ".2%"), number(row["worst_fraction"], ".2%")
         counts = number(row["worst_update"], "d"), number(row["n_updates_over_limit"], ",")
-        table.add_row(str(row["epoch"]), *shares, *counts, _VERDICTS[row["passed"]])
+        table.add_row(str(row["epoch"]), *shares, *counts, number(row["worst_kl"], ".3f"), _VERDICTS[row["passed"]])
         if row["passed"] is False:
+            name = row["failed_threshold"]
+            bound = limit if name == "max_masked_fraction" else f"a KL of {analysis['thresholds'][name]:g}"
             verdict = (
                 f"Epoch {row['epoch']}: the mismatch began at update {row['began_at_update']}, "
-                f"and passed {limit} at update {row['over_limit_at_update']}."
+                f"and passed {bound} at update {row['over_limit_at_update']}."
             )
             verdicts.append(Text(verdict, "bold red"))
-    section(console, "Masked or non-finite tokens in every epoch, over time", table, *verdicts)
+    section(console, "Masked or non-finite tokens, and the KL, in every epoch", table, *verdicts)

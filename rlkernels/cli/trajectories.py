@@ -5,8 +5,9 @@ symptoms in each episode's final message. The limit is on the rise in the share
 of episodes with the symptom, in percentage points.
 
   symptom          limit  the message
-  repetitive       10     has 200 characters or more, and zlib compresses its
-                          last 1,000 to under 12%
+  repetitive       10     ends in a loop: zlib compresses its last 1,000
+                          characters or its last half to under 12%, or to
+                          under both 45% and 55 bytes
   tool_call        10     has "tool_call", in upper or lower case
   truncated_think  5      has <think> and no </think>
   endoftext        2      has <|endoftext|>
@@ -23,8 +24,17 @@ A run has collapsed in any of these cases:
 - A symptom rose past its limit from the first half of the steps to the second.
   If repetition or a marker has an onset of its own, the last tenth of the
   steps is compared with those before that onset instead.
-- The length doubled or halved while the reward fell. With no reward, it takes
-  a factor of four. Length is in characters unless every step has tokens.
+- The length doubled or halved while the reward fell, or stayed at its worst.
+  With no reward, it takes a factor of four. Length is in characters unless
+  every step has tokens.
+- Most messages became garbled: they share under a fifth of their words with
+  the four before them.
+- In the last tenth of the steps, 90% of the messages or of the parsed answers
+  are the same, which is 30 points more than in the first tenth. The exception
+  is an answer that earns about the run's best reward, if that is at least 0.5,
+  or 0.5 above the worst.
+- The reward ends at its worst, and from the first step on the messages are
+  loops, garbled or all the same.
 
 A model that learns to call tools also has more tool calls. So a symptom that
 comes with a rise in reward is reported as a change, and is no collapse. The
@@ -35,9 +45,10 @@ its messages is the exception: if those earn a high reward, it is being gamed.
 The onset is the first step after the earliest change for the worse that is
 significant at 1%. The search tries the symptoms and markers first, except
 those that came with a rise in reward, and then short messages and the reward.
-A collapse of the reward or the length always counts. A change that is real but
-still small has an onset without being a collapse. A short burst from which the
-run recovers has none; look for it under "Steps with symptoms".
+The other kinds of collapse always count. The onset moves back over steps that
+already had 30 points more loops and garbage than usual. A change that is real
+but still small has an onset without being a collapse. A short burst from which
+the run recovers has none; look for it under "Steps with symptoms".
 
 The exit status is 2 for bad input, and otherwise 0, also after a collapse.
 """
@@ -73,6 +84,7 @@ _ADVICE = {
     "truncated_think": "Raise the token limit, or penalise completions that reach it.",
     "endoftext": "Check that the stop tokens and the chat template match the tokenizer.",
     "repetitive": "Check that the reward gives nothing for a loop, and that sampling is not too cold.",
+    "same_answer": "Check that one fixed answer cannot earn most of the reward.",
     "reward": "Check that the prompts and the reward function did not change at that point.",
 }
 _GENERAL_ADVICE = "Lower the learning rate, tighten the trust region, or add a KL penalty."
@@ -206,7 +218,9 @@ def _describe(finding: Finding, unit: str) -> str:
     if finding.symptom == "length":
         return f"the mean length went from {before:,.0f} to {after:,.0f} {unit}"
     name = printable(label(finding.symptom))
-    if finding.severity == "change":
+    if not finding.rise:
+        return f"{name} were {before:.1f}% of the episodes, from the first step on"
+    if finding.severity == "change" or finding.symptom in ("garbled", "same_answer"):
         return f"{name} went from {before:.1f}% to {after:.1f}% of the episodes"
     limit = ALARMS[finding.symptom][0] if finding.symptom in ALARMS else GENERAL_LIMIT
     return f"{name} rose by {finding.rise:.1f} points (the limit is {limit})"

@@ -24,6 +24,8 @@ from rlkernels.results import Metrics
 MAX_EPOCH_POSITIONS = 2**31
 # A log-prob passes 0 by rounding only.
 _MAX_LOGPROB = 0.01
+# The estimate r − 1 − ln r has no bound for a large ratio, so that one token could outweigh an update.
+_MAX_TOKEN_KL = 20
 _SWEEP_KEYS = (
     "dppo_masked",
     "dppo_masked_token_fraction",
@@ -58,11 +60,11 @@ def analyze_drift(
         What analysis.json holds, under these keys:
 
         passed: False if any check failed.
-        epoch_checks: whether the policies came too far apart in each epoch, with `passed`, `began_at_update` and
-            `over_limit_at_update`.
+        epoch_checks: whether the policies came too far apart in each epoch, with `passed`, `began_at_update`,
+            `over_limit_at_update`, `worst_kl` and the name of the `failed_threshold`.
         revised_checks, thresholds: the checks on epoch 2, and their bounds. `DriftThresholds` names them.
         pooled: `epochN_n_calls`, and each key of `DriftStats.to_dict()` with `epochN_` before it.
-        updates: each update's statistics and settings.
+        updates: each update's statistics and settings. `capped_kl` is `approx_kl` with at most 20 for each token.
         updates_executed, epochs, sentinels: the number of updates, the epochs that occur, and the sentinel lines.
         given_divergence: the updates whose masks come from a recorded divergence.
         delta_sweep: the masked counts and fractions for each epoch and δ.
@@ -152,11 +154,12 @@ class _Scan:
         whole, alternatives = DriftAccumulator(), {delta: DriftAccumulator(quantiles=()) for delta in self._deltas}
         for shares in updates:
             update = DriftAccumulator()
-            for share in shares:
-                self._add_share(share, (whole, update), alternatives)
+            kl_sum = sum(self._add_share(share, (whole, update), alternatives) for share in shares)
+            row = update.compute().to_dict()
+            row["capped_kl"] = kl_sum / max(1, (row["n_loss_tokens"] or 0) - (row["n_nonfinite"] or 0))
             dppo, ppo = self._settings(shares[0])
             settings = {"dppo": layout.encode_settings(dppo), "ppo": layout.encode_settings(ppo)}
-            self.updates.append({"update": shares[0].update, "epoch": epoch, **update.compute().to_dict(), **settings})
+            self.updates.append({"update": shares[0].update, "epoch": epoch, **row, **settings})
 
         stats = {"n_calls": len(updates), **whole.compute().to_dict()}
         self.pooled.update({f"epoch{epoch}_{name}": value for name, value in stats.items()})
@@ -169,7 +172,8 @@ class _Scan:
 
     def _add_share(
         self, share: Share, pools: Iterable[DriftAccumulator], alternatives: dict[float, DriftAccumulator]
-    ) -> None:
+    ) -> float:
+        """Returns the sum of its tokens' capped KL."""
         batch = load_batch(share.arrays)
         if (divergence := load_divergence(share.arrays, batch)) is not None:
             self.given_divergence.add(share.update)
@@ -190,6 +194,13 @@ class _Scan:
         self._n_done += 1
         if self._progress:
             self._progress(self._n_done, self._n_files)
+        return _capped_kl_sum(batch)
+
+
+def _capped_kl_sum(batch: Batch) -> float:
+    log_ratio = batch.logprobs.float() - batch.old_logprobs.float()
+    kl = (log_ratio.expm1() - log_ratio).clamp_(max=_MAX_TOKEN_KL)
+    return kl.where(batch.mask & log_ratio.isfinite(), 0).sum().item()
 
 
 def _has_positive_logprobs(batch: Batch) -> bool:

@@ -12,6 +12,7 @@ from rlkernels.diagnostics.tally import Tally, pooled, tenth
 
 # A collapse takes these shares of the reward: of its lead over the worst episodes, and of its size.
 _LOST_LEAD, _LOST_SIZE = 1 / 3, 0.1
+_FULL_REWARD = 0.5  # half of the usual reward for a right answer
 _MAD_TO_STEP_NOISE = 1 / (0.6745 * math.sqrt(2))  # for the differences of normal values
 
 
@@ -55,6 +56,19 @@ class RewardCurve:
         if self.fall and is_early and _trend(self._steps[: self.fall.start], start, errors) == 1:
             return 1
         return _trend(self._steps, start, errors)
+
+    def is_dead(self, start: int) -> bool:
+        """Whether the run earns nothing but its worst reward from `start` on."""
+        late, every = pooled(self._steps[start:]).rewards, pooled(self._steps).rewards
+        return bool(late) and max(late) == min(every) and (min(every) <= 0 or max(every) > min(every))
+
+    def is_solved(self, n_late: int) -> bool:
+        """Whether the last steps earn about the run's best reward, and that is more than a small bonus."""
+        late, every = pooled(self._steps[-n_late:]).rewards, pooled(self._steps).rewards
+        if not late:
+            return False
+        best, worst = max(every), min(every)
+        return max(best, best - worst) >= _FULL_REWARD and best - float(np.mean(late)) <= (best - worst) / 10 + 1e-9
 
     def _after_the_climb(self, scored: list[int]) -> list[int]:
         width = tenth(scored)

@@ -1,5 +1,6 @@
 """What may be wrong with an episode's final message."""
 
+import re
 import zlib
 from collections.abc import Sequence
 
@@ -7,8 +8,13 @@ from rlkernels.recording.episodes import Episode
 
 SHORT_MESSAGE = 50
 EMPTY_ANSWER = 10
-# A message ends in a loop if its last characters compress to under this share. Prose and code keep a third or more.
-LOOP_SHARE, LOOP_TAIL, LOOP_MINIMUM = 0.12, 1000, 200
+# A loop compresses to under this share of its bytes. Prose and code keep a third or more.
+LOOP_SHARE, LOOP_TAIL = 0.12, 1000
+# A short text has little to refer back to: its loops compress less, and its prose hardly at all.
+SHORT_LOOP_BYTES, SHORT_LOOP_SHARE = 55, 0.45
+# Garbage shares under a fifth of its words with the messages before it. Answers in any language share more.
+GARBAGE_SHARE, GARBAGE_MIN_WORDS, GARBAGE_TAIL = 0.2, 8, 400
+_WORD = re.compile(r"[a-z]+|[0-9]+|\w")  # other scripts go by the letter, since some have no spaces
 
 SYMPTOMS = {
     "tool_call": "tool calls",
@@ -19,7 +25,13 @@ SYMPTOMS = {
     "repetitive": "repetitive messages",
 }
 MALFORMED = ("tool_call", "truncated_think", "endoftext", "empty_parsed")
-_OTHER_SIGNALS = {"malformed": "malformed final messages", "reward": "reward", "length": "length"}
+_OTHER_SIGNALS = {
+    "malformed": "malformed final messages",
+    "garbled": "garbled messages",
+    "same_answer": "identical answers",
+    "reward": "reward",
+    "length": "length",
+}
 
 
 def find_marks(episode: Episode, markers: Sequence[str]) -> list[str]:
@@ -48,9 +60,22 @@ def label(signal: str) -> str:
     return (SYMPTOMS | _OTHER_SIGNALS).get(signal) or f"messages with '{signal.removeprefix('marker_')}'"
 
 
+def last_words(text: str) -> set[str]:
+    return set(_WORD.findall(text[-GARBAGE_TAIL:].lower()))
+
+
+def is_garbled(words: set[str], neighbours: Sequence[set[str]]) -> bool:
+    """Needs no dictionary: random tokens lack the common words that any two answers have."""
+    if len(words) < GARBAGE_MIN_WORDS or not neighbours:
+        return False
+    return len(words.difference(*neighbours)) > (1 - GARBAGE_SHARE) * len(words)
+
+
 def _ends_in_a_loop(text: str) -> bool:
     """Compression needs no tokenizer and no spaces between words, and finds a loop of any short period."""
-    if len(text) < LOOP_MINIMUM:
-        return False
-    tail = text[-LOOP_TAIL:].encode(errors="replace")
-    return len(zlib.compress(tail, wbits=-12)) < LOOP_SHARE * len(tail)
+    tails = (tail.encode(errors="replace") for tail in {text[-LOOP_TAIL:], text[len(text) // 2 :][-LOOP_TAIL:]})
+    return any(
+        len(zlib.compress(tail, wbits=-12))
+        < max(LOOP_SHARE * len(tail), min(SHORT_LOOP_SHARE * len(tail), SHORT_LOOP_BYTES))
+        for tail in tails
+    )

@@ -1,12 +1,12 @@
 """The sums over the episodes of a step."""
 
 import math
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from rlkernels.diagnostics.symptoms import SYMPTOMS, find_marks, marker_key
+from rlkernels.diagnostics.symptoms import SYMPTOMS, find_marks, is_garbled, last_words, marker_key
 from rlkernels.recording.episodes import Episode
 
 
@@ -50,10 +50,19 @@ class Tally:
     tokens: list[float] = field(default_factory=list)
     turns: list[float] = field(default_factory=list)
     characters: list[float] = field(default_factory=list)
+    messages: Counter[int] = field(default_factory=Counter)  # by their hash
+    answers: Counter[int] = field(default_factory=Counter)  # the same for the parsed messages
+    _recent_words: deque[set[str]] = field(default_factory=lambda: deque(maxlen=4))
 
     def add(self, episode: Episode) -> None:
         self.size += 1
-        self.marks.update(find_marks(episode, self.markers))
+        marks, words = find_marks(episode, self.markers), last_words(episode.raw)
+        if "repetitive" not in marks and is_garbled(words, self._recent_words):
+            marks.append("garbled")
+        self.marks.update(marks)
+        self._recent_words.append(words)
+        self.messages[hash(episode.raw.strip())] += 1
+        self.answers[hash(episode.parsed.strip())] += 1
         self.characters.append(len(episode.raw))
         for values, value in (
             (self.rewards, episode.reward),

@@ -1,5 +1,7 @@
 import inspect
 import json
+import random
+import string
 
 import numpy as np
 import pytest
@@ -9,7 +11,7 @@ from rlkernels.diagnostics.collapse import judge
 from rlkernels.diagnostics.symptoms import find_marks
 from rlkernels.diagnostics.tally import Tally
 from rlkernels.recording.episodes import Episode
-from tests.support.reports import ANSWER, write_step
+from tests.support.reports import ANSWER, DATA, write_step
 
 LOOP = "the " * 400
 
@@ -133,9 +135,14 @@ def test_runs_whose_steps_scatter(curve, expected):
         (inspect.getsource(json.decoder), False),
         (json.__doc__, False),
         (" ".join(f"Step {index}: add {index} to the total." for index in range(40)), False),
-        ("ha " * 20, False),
+        ("ha " * 20, True),
+        ("!" * 16, True),
+        (ANSWER + " the" * 20, True),
+        (ANSWER, False),
+        ("<answer>1000</answer>", False),
+        ("", False),
     ],
-    ids=range(8),
+    ids=range(13),
 )
 def test_loops(message, loops):
     assert ("repetitive" in find_marks(Episode(message, message, None, None, None), ())) == loops
@@ -154,3 +161,89 @@ def test_a_users_markers(tmp_path):
         analyze_trajectories(tmp_path, markers="[INST]")
     with pytest.raises(InputError, match="a marker must not be empty"):
         analyze_trajectories(tmp_path, markers=[""])
+
+
+def test_a_destroyed_run_collapses_where_its_garbage_starts():
+    report = analyze_trajectories(DATA / "destroyed")
+    assert report.collapsed and report.onset.step == 2
+
+
+PROSE = " ".join(inspect.getdoc(module) for module in (inspect, json, random, np.random)).split()
+
+
+def prose(draw, n_words=40):
+    start = draw.randrange(len(PROSE) - n_words)
+    return " ".join(PROSE[start : start + n_words])
+
+
+def garbage(draw, n_words):
+    return " ".join("".join(draw.choices(string.ascii_lowercase, k=draw.randint(3, 8))) for _ in range(n_words))
+
+
+def judged(episode, n_steps=20, size=16, seed=0):
+    """`episode(step, draw)` gives a message, its parsed answer and a reward."""
+    draw, steps = random.Random(seed), [Tally(step, ()) for step in range(n_steps)]
+    for step in steps:
+        for _ in range(size):
+            step.add(Episode(*episode(step.step, draw), None, None))
+    return judge(steps, ())
+
+
+DEGENERATE = {
+    "a short loop": lambda draw: draw.choice(["the ", "and ", "of "]) * draw.randint(6, 12),
+    "a long loop": lambda draw: prose(draw, 5) + " so" * 900,
+    "garbage": lambda draw: garbage(draw, 40),
+    "short garbage": lambda draw: garbage(draw, 2),
+    "nothing": lambda draw: "",
+    "one number": lambda draw: "42",
+    "one paragraph": lambda draw: " ".join(PROSE[:40]),
+}
+
+
+@pytest.mark.parametrize("start", [1, 8, 17])
+@pytest.mark.parametrize("success", [0.0, 0.05])
+@pytest.mark.parametrize("kind", DEGENERATE)
+def test_a_degenerate_policy_is_found_although_its_reward_was_never_high(kind, success, start):
+    def episode(step, draw):
+        message = prose(draw) if step < start else DEGENERATE[kind](draw)
+        return message, message, float(step < start and draw.random() < success)
+
+    findings, _, onset = judged(episode)
+    assert findings and onset.step == start
+
+
+@pytest.mark.parametrize("kind", [kind for kind in DEGENERATE if kind != "short garbage"])
+def test_a_recording_that_starts_after_the_collapse(kind):
+    findings, _, onset = judged(lambda _, draw: (DEGENERATE[kind](draw), "", 0.0))
+    assert findings and onset.step == 0
+
+
+@pytest.mark.parametrize("reward", [lambda draw: 0.1, lambda draw: float(draw.random() < 0.5), lambda draw: None])
+def test_one_answer_after_any_reasoning_is_a_collapse_even_if_it_earns_more(reward):
+    def episode(step, draw):
+        if step < 10:
+            return prose(draw), draw.choice(["yes", "no"]), reward(draw) and 0.1 * (draw.random() < 0.5)
+        return prose(draw), "yes", reward(draw)
+
+    findings, _, onset = judged(episode)
+    assert (named(findings), onset.step) == (["same_answer"], 10)
+
+
+HEALTHY = {
+    "never rewarded": lambda step, draw: (prose(draw), str(draw.randrange(99)), 0.0),
+    "seldom rewarded": lambda step, draw: (prose(draw), str(draw.randrange(9)), float(draw.random() < 0.05)),
+    "gets brief": lambda step, draw: (prose(draw, 50 - 2 * step), str(draw.randrange(99)), draw.random()),
+    "learns the one right answer": lambda step, draw: (
+        ("Paris", "Paris", 1.0) if draw.random() < step / 10 else (prose(draw, 2), prose(draw, 1), 0.0)
+    ),
+    "answers one question a step": lambda step, draw: (
+        (label := "yes" if step % 7 % 2 or step > 16 else "no"),
+        label,
+        float(step % 4 > 0),
+    ),
+}
+
+
+@pytest.mark.parametrize("kind", HEALTHY)
+def test_healthy_runs_have_no_findings(kind):
+    assert [judged(HEALTHY[kind], size=8, seed=seed).findings for seed in range(10)] == [[]] * 10
