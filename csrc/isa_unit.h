@@ -8,6 +8,6 @@
 
 namespace rlk::RLK_ISA {
 
-const Kernels kKernels = {kTokenKernels, kRolloutKernels, kVocabKernels};
+const Kernels kKernels = {kTokenKernels, kRolloutKernels, kVocabKernels, &kTreeKernels};
 
 }  // namespace rlk::RLK_ISA

@@ -6,6 +6,7 @@
 
 #include "rollouts/kernels.h"
 #include "tokens/kernels.h"
+#include "tree/kernels.h"
 #include "vocab/kernels.h"
 
 namespace rlk {
@@ -14,6 +15,7 @@ struct Kernels {
   TokenKernels tokens;
   RolloutKernels rollouts;
   VocabKernels vocab;
+  const tree::Kernels* tree;
 };
 
 namespace baseline { extern const Kernels kKernels; }

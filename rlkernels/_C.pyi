@@ -85,5 +85,29 @@ def weighted_sums(
 def topk_divergence(
     logprobs: _Capsule, old_logprobs: _Capsule, kl: bool, out: _Capsule, isa: str, threads: int, /
 ) -> None: ...
+def tree_attention(
+    inputs: Sequence[_Capsule],
+    sinks: _Capsule | None,
+    links: Sequence[_Capsule],
+    spec: tuple[float, float | None, int | None],
+    output: _Capsule,
+    logsumexp: _Capsule,
+    isa: str,
+    threads: int,
+    /,
+) -> None: ...
+def tree_attention_backward(
+    inputs: Sequence[_Capsule],
+    links: Sequence[_Capsule],
+    spec: tuple[float, float | None, int | None],
+    output: _Capsule,
+    logsumexp: _Capsule,
+    upstream: _Capsule,
+    sums: Sequence[_Capsule],
+    delta: _Capsule,
+    isa: str,
+    threads: int,
+    /,
+) -> None: ...
 def exact_exp(x: _Capsule, out: _Capsule, isa: str, threads: int, /) -> None: ...
 def exact_log(x: _Capsule, out: _Capsule, isa: str, threads: int, /) -> None: ...

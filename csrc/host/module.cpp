@@ -18,4 +18,5 @@ PYBIND11_MODULE(_C, module) {
   rlk::bind_token_ops(module);
   rlk::bind_rollout_ops(module);
   rlk::bind_vocab_ops(module);
+  rlk::bind_tree_ops(module);
 }

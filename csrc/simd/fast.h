@@ -43,7 +43,8 @@ class Decay {
   RLK_INLINE explicit Decay(double gain) : rate_(gain * kLog2E), floor_(-127.0f / rate_) {}
 
   // y − peak, made finite so that its product with a weight of 0 is 0.
-  RLK_INLINE Group below(const Group& y, float peak) const {
+  template <class Peak>
+  RLK_INLINE Group below(const Group& y, const Peak& peak) const {
     return each([](Floats y, Floats peak, Floats floor) { return at_least(y - peak, floor); }, y, peak, floor_);
   }
 

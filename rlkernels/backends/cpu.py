@@ -20,6 +20,13 @@ from rlkernels.backends.rollout_interface import (
     Episodes,
     Samples,
 )
+from rlkernels.backends.tree_interface import (
+    AttentionGradients,
+    AttentionInputs,
+    AttentionOutput,
+    AttentionSpec,
+    empty_output,
+)
 from rlkernels.backends.vocab_interface import Operand, RowScores, Terms, Tile, Transform
 from rlkernels.objectives import Rule
 from rlkernels.objectives.program import HEADING, parse
@@ -192,6 +199,30 @@ def topk_divergence(logprobs: Tensor, old_logprobs: Tensor, metric: str) -> Tens
     new, old, target = _views(logprobs, old_logprobs, out)
     _C.topk_divergence(new, old, metric == "kl", target, *_runtime())
     return out
+
+
+def _tree(inputs: AttentionInputs, spec: AttentionSpec) -> tuple[list[object], tuple[float, float | None, int | None]]:
+    links = _views(inputs.positions, inputs.parents, inputs.subtree_ends, inputs.ancestor_ends)
+    return links, (float(spec.scale), None if spec.softcap is None else float(spec.softcap), spec.window)
+
+
+def tree_attention(inputs: AttentionInputs, spec: AttentionSpec) -> AttentionOutput:
+    forward = empty_output(inputs)
+    *states, sinks, output, logsumexp = _views(*inputs[:6], *forward)
+    _C.advise_huge_pages(output)
+    _C.tree_attention(states, sinks, *_tree(inputs, spec), output, logsumexp, *_runtime())
+    return forward
+
+
+def tree_attention_backward(
+    inputs: AttentionInputs, spec: AttentionSpec, forward: AttentionOutput, grad_output: Tensor
+) -> AttentionGradients:
+    sums, delta = [empty(x.shape, torch.float32, _CPU).zero_() for x in inputs[:5]], torch.empty_like(forward.logsumexp)
+    *states, output, logsumexp, upstream, delta_out = _views(*inputs[:5], *forward, grad_output, delta)
+    tree = _tree(inputs, spec)
+    _C.tree_attention_backward(states, *tree, output, logsumexp, upstream, _views(*sums), delta_out, *_runtime())
+    of_sinks = None if inputs.sinks is None else -((inputs.sinks[:, None] - forward.logsumexp).exp() * delta).sum(1)
+    return AttentionGradients._make((*(x.to(grad_output.dtype) for x in sums), of_sinks))
 
 
 def exact_math(function: str, x: Tensor) -> Tensor:
