@@ -1,10 +1,13 @@
 // The vocabulary ops: checks the tensors, gives rows to torch's threads and does the float64 work of each row.
 #include <pybind11/stl.h>
 
+#include <algorithm>
 #include <array>
 #include <cmath>
 #include <cstring>
+#include <memory>
 #include <optional>
+#include <utility>
 #include <variant>
 #include <vector>
 
@@ -177,6 +180,7 @@ void logits_gradient(const TileFields& tile_fields, const TransformFields& trans
   }
 
   std::vector<double> softcap_slopes(transforms.has_softcap() ? n_rows * n_ids : 0);
+  const std::unique_ptr<int64_t[]> sorted_slots(new int64_t[n_rows * n_ids]);
   parallel_for(n_rows, tile.grain(), threads, [&](int64_t row) {
     const float *upstream = upstreams + row * (1 + n_ids), *of_ids = upstream + 1;
     if (tile.ids.is_masked(row) || std::all_of(upstream, of_ids + n_ids, [](float g) { return g == 0; })) {
@@ -199,11 +203,19 @@ void logits_gradient(const TileFields& tile_fields, const TransformFields& trans
     }
     kernels.gradient(tile.row(row), transform, {float(peak), float(base), float(slope)}, out.at(row), dtype);
 
-    // A picked logit's gradient is a difference of near equals when p is near 1, so it is rounded only once.
+    // Sorting brings the repeats of an id together, in their order.
+    int64_t* const first = sorted_slots.get() + row * n_ids;
+    int64_t* last = first;
     for (int64_t j = 0; j < n_ids; ++j) {
-      if (!tile.holds(ids[j])) continue;
+      if (tile.holds(ids[j])) *last++ = j;
+    }
+    std::sort(first, last, [&](int64_t a, int64_t b) { return std::pair(ids[a], a) < std::pair(ids[b], b); });
+
+    // A picked logit's gradient is a difference of near equals when p is near 1, so it is rounded only once.
+    for (const int64_t* slot = first; slot != last;) {
+      const int64_t j = *slot;
       double of_this_id = 0;
-      for (int64_t other = 0; other < n_ids; ++other) of_this_id += ids[other] == ids[j] ? of_ids[other] : 0.0f;
+      for (; slot != last && ids[*slot] == ids[j]; ++slot) of_this_id += of_ids[*slot];
       const double y = picked[row * tile.ids.per_row + j], d = y == -INFINITY ? 0.0 : y - peak;
       const double of_y = chain * of_this_id + std::exp(gain * (y - peak)) * (base + slope * d);
       const double of_logit = transform.squash ? of_y * softcap_slopes[row * n_ids + j] : of_y;

@@ -39,7 +39,15 @@ def _write_step(logits_ptr: tl.tensor, out_ptr: tl.tensor, mask: tl.tensor, squa
     tl.store(out_ptr, narrow(gradient, out_ptr.dtype.element_ty), mask=mask)
 
 
-@triton.jit(do_not_specialize=[*UNSPECIALIZED, "n_scored", "totals_ptr", "upstream_ptr", "slopes_ptr"])
+@triton.jit
+def _sorted_ids(ids_ptr: tl.tensor, order_ptr: tl.tensor, ranks: tl.tensor, n_scored: tl.tensor) -> tl.tuple:
+    """The slots and the ids at some ranks of a row's ascending order. Ranks out of range give an ignored id."""
+    present = (ranks >= 0) & (ranks < n_scored)
+    slots = ranks if order_ptr is None else tl.load(order_ptr + ranks, mask=present, other=0)
+    return slots, tl.load(ids_ptr + slots, mask=present, other=IGNORED)
+
+
+@triton.jit(do_not_specialize=[*UNSPECIALIZED, "n_scored", "totals_ptr", "upstream_ptr", "slopes_ptr", "order_ptr"])
 def _gradient_kernel(
     logits_ptr: tl.tensor,
     batch_stride: tl.int64,
@@ -52,6 +60,7 @@ def _gradient_kernel(
     picked_ptr: tl.tensor,
     upstream_ptr: tl.tensor,
     slopes_ptr: tl.tensor,
+    order_ptr: tl.tensor,
     length: tl.int64,
     width: tl.tensor,
     n_ids: tl.tensor,
@@ -71,6 +80,8 @@ def _gradient_kernel(
     logits_ptr = row_start(logits_ptr, row, length, batch_stride, token_stride)
     out_ptr = row_start(out_ptr, row, length, out_batch_stride, out_token_stride)
     ids_ptr += row * n_ids
+    if order_ptr is not None:
+        order_ptr += row * n_scored
     upstream_ptr += row * (1 + n_scored)
     out_dtype: tl.constexpr = out_ptr.dtype.element_ty
 
@@ -115,12 +126,18 @@ def _gradient_kernel(
     # Other threads have just written the places that are corrected next.
     tl.debug_barrier()
     for first in run_time_range(0, n_scored, ID_BLOCK):
-        slots = first + tl.arange(0, ID_BLOCK)
-        ids = tl.load(ids_ptr + slots, mask=slots < n_scored, other=IGNORED)
-        inside = (ids >= offset) & (ids - offset < width)
+        ranks = first + tl.arange(0, ID_BLOCK)
+        slots, ids = _sorted_ids(ids_ptr, order_ptr, ranks, n_scored)
+        _, previous_ids = _sorted_ids(ids_ptr, order_ptr, ranks - 1, n_scored)
+        # The first of equal ids adds up the gradients of them all, in their order.
+        inside = (ids >= offset) & (ids - offset < width) & (ids != previous_ids)
         of_ids = tl.zeros((ID_BLOCK,), tl.float64)
-        for slot in run_time_range(n_scored):
-            of_ids += tl.where(ids == tl.load(ids_ptr + slot), tl.load(upstream_ptr + 1 + slot), 0.0).to(tl.float64)
+        repeats, is_repeat = slots, inside
+        while tl.max(is_repeat.to(tl.int32)) > 0:
+            of_ids += tl.load(upstream_ptr + 1 + repeats, mask=is_repeat, other=0).to(tl.float64)
+            ranks += 1
+            repeats, next_ids = _sorted_ids(ids_ptr, order_ptr, ranks, n_scored)
+            is_repeat &= next_ids == ids
         # This is a difference of near equals when p is near 1, so it is rounded only once.
         picked = tl.load(picked_ptr + row * n_ids + slots, mask=inside, other=0)
         picked_z = factor * (picked - peak)
@@ -136,6 +153,7 @@ def logits_gradient(
     (n_rows, n_ids), (_, length, width) = tile.ids.shape, tile.logits.shape
     n_scored = upstream.shape[1] - 1
     slopes = None if transform.squash is None else picked.new_empty((n_rows, n_scored))
-    tensors = (*row_arguments(tile.logits), *row_arguments(out), tile.ids, totals, picked, upstream, slopes)
+    order = None if n_scored == 1 else tile.ids[:, :n_scored].argsort(dim=1, stable=True).contiguous()
+    tensors = (*row_arguments(tile.logits), *row_arguments(out), tile.ids, totals, picked, upstream, slopes, order)
     sizes = (length, width, n_ids, n_scored, tile.offset)
     launch(_gradient_kernel, (n_rows,), out.device, *tensors, *sizes, *transform_arguments(transform), **row_options())

@@ -2,12 +2,15 @@
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from rlkernels.ops import torch_private
+
+# Before torch 2.10, `addmm` refuses to add a half-precision product to a float32 sum, and ROCm has no `out_dtype`.
+FULL_OUT_DTYPE = torch.__version__ >= "2.10"
 
 
 class Precision(NamedTuple):
@@ -27,7 +30,7 @@ def has_matrix_instructions(device: torch.device, dtype: torch.dtype) -> bool:
 
 def has_float32_output(device: torch.device) -> bool:
     """Whether a half-precision product can keep its float32 accumulator, through `out_dtype`."""
-    return device.type == "cuda"
+    return device.type == "cuda" and (FULL_OUT_DTYPE or not torch.version.hip)
 
 
 class Products:
@@ -56,8 +59,10 @@ class Products:
         # Widening is exact, so both forms multiply the same numbers and add them up in float32.
         self.dtype = precision.operands if native else self.sum_dtype
         self.logits_product_dtype = self.dtype if precision.logits is self.dtype else self.sum_dtype
-        # For each element of a total, the buffer through which `accumulate` adds to it.
-        self.product_bytes = 0 if not native else 2 if not self._float32_output else 4 if rescaled else 0
+        self._product_dtype = self.sum_dtype if self._float32_output else self.dtype
+        self._adds_in_place = not native or (self._float32_output and FULL_OUT_DTYPE and not rescaled)
+        # For each element of a total, the buffer through which `accumulate` otherwise adds to it.
+        self.product_bytes = 0 if self._adds_in_place else self._product_dtype.itemsize
 
     def buffer(self, name: str, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
         size, key = torch.Size(shape).numel(), (name, dtype)
@@ -109,14 +114,17 @@ class Products:
 
         `factor` multiplies a product of float16 operands that were `rescaled`.
         """
-        beta = 0 if first else 1
-        if factor is not None:
-            product = torch.mm(left, right, out_dtype=total.dtype, out=self.buffer("product", total.shape, total.dtype))
-            torch.mul(product, factor, out=total) if first else total.addcmul_(product, factor)
-        elif total.dtype is self.dtype:
-            torch.addmm(total, left, right, beta=beta, out=total)
-        elif self._float32_output:
-            torch.addmm(total, left, right, out_dtype=total.dtype, beta=beta, out=total)
-        else:
-            product = torch.mm(left, right, out=self.buffer("product", total.shape, self.dtype))
+        if total.dtype is self.dtype or self._adds_in_place:
+            torch.addmm(total, left, right, beta=0 if first else 1, out=total, **self._out_dtype(total))
+            return
+        product = self.buffer("product", total.shape, self._product_dtype)
+        torch.mm(left, right, out=product, **self._out_dtype(product))
+        if factor is None:
             (total.copy_ if first else total.add_)(product)
+        elif first:
+            torch.mul(product, factor, out=total)
+        else:
+            total.addcmul_(product, factor)
+
+    def _out_dtype(self, out: Tensor) -> dict[str, Any]:
+        return {} if out.dtype is self.dtype else {"out_dtype": out.dtype}

@@ -13,6 +13,8 @@ def float32_output(monkeypatch):
             if out_dtype is not None:
                 assert operands[-1].dtype is operands[-2].dtype and operands[-1].itemsize == 2
                 assert out.dtype is out_dtype is torch.float32
+                # The check of torch 2.9's `_addmm_dtype_out_cuda`.
+                assert head_products.FULL_OUT_DTYPE or operands[0].dtype is operands[-1].dtype
                 assert out.shape == (operands[-2].shape[0], operands[-1].shape[1])
                 with pytest.raises(NotImplementedError, match=r"mm\.dtype_out' with arguments from the 'CPU'"):
                     product(*operands, out=out, out_dtype=out_dtype, **options)

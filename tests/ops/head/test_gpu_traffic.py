@@ -74,6 +74,7 @@ def count(step, n_rows, monkeypatch):
     card = Card()
     monkeypatch.setattr(backends, "select", lambda *_: card.kernels())
     monkeypatch.setattr(head_products, "has_float32_output", lambda _: True)
+    monkeypatch.setattr(head_products, "FULL_OUT_DTYPE", True)
     with torch.device("meta"):
         leaves = [torch.empty(n, WIDTH, dtype=torch.bfloat16, requires_grad=True) for n in (n_rows, VOCAB_SIZE)]
         ids, values = torch.empty(n_rows, dtype=torch.int64), torch.empty(n_rows)

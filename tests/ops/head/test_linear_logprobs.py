@@ -62,11 +62,20 @@ def test_one_tile_of_rows_writes_the_parameters_gradients_directly(either_produc
 
 
 @pytest.mark.parametrize("logits_dtype", [None, torch.float32], ids=str)
-def test_products_with_a_float32_output_as_on_a_gpu(logits_dtype, small_tiles, request):
+@pytest.mark.parametrize("recent", [True, False], ids=["torch 2.10", "torch 2.9"])
+def test_products_with_a_float32_output_as_on_a_gpu(logits_dtype, recent, small_tiles, request, monkeypatch):
+    monkeypatch.setattr(head_products, "FULL_OUT_DTYPE", recent)
     head, ids = make_head((2, 3), 8, 200, torch.bfloat16)
     expected = run_linear(CPU, head, ids, MASK, logits_dtype=logits_dtype)
     request.getfixturevalue("float32_output")
     assert_near(run_linear(CPU, head, ids, MASK, logits_dtype=logits_dtype), expected)
+
+
+def test_rocm_is_asked_for_a_float32_output_only_from_torch_2_10(monkeypatch):
+    monkeypatch.setattr(torch.version, "hip", "6.4")
+    for recent in (True, False):
+        monkeypatch.setattr(head_products, "FULL_OUT_DTYPE", recent)
+        assert head_products.has_float32_output(torch.device("cuda")) is recent
 
 
 def test_float64_passes_gradcheck(small_tiles):

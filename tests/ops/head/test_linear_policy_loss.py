@@ -231,13 +231,14 @@ def test_scaling_and_a_retained_graph():
     assert_same_bits(torch.autograd.grad(loss * 1024, leaves), [1024 * gradient for gradient in first])
 
 
-@pytest.mark.parametrize("products", ["widened", "native", "as on a GPU"])
+@pytest.mark.parametrize("products", ["widened", "native", "as on a GPU", "as on a GPU with torch 2.9"])
 @pytest.mark.parametrize("dtype", DTYPES[1:], ids=str)
 @pytest.mark.parametrize("rows", [3, 16])
 def test_a_loss_scale_that_arrives_in_the_backward_saves_tiny_gradients(rows, dtype, products, monkeypatch, request):
     set_limits(monkeypatch, rows=rows, columns=64)
     monkeypatch.setattr(head_products, "has_matrix_instructions", lambda *_: products != "widened")
-    if products == "as on a GPU":
+    monkeypatch.setattr(head_products, "FULL_OUT_DTYPE", "2.9" not in products)
+    if "GPU" in products:
         request.getfixturevalue("float32_output")
     head, ids, old = make_case(dtype)
     options = {"objective": rk.PPO(), "entropy_coef": 0.01, "normalizer": 2.0**28}

@@ -8,6 +8,7 @@ from torch.utils.checkpoint import checkpoint
 
 import rlkernels as rk
 from rlkernels.ops.head import scoring
+from tests.support.targets import Target
 from tests.support.tokens import assert_same_bits, call
 from tests.support.vocab import DTYPES, assert_near, leaf, make_logits, run_plain_token, run_token, with_gradients
 
@@ -26,6 +27,23 @@ def test_scores_and_gradient(target, dtype, vocab_size, softcap):
     results = run_token(target, logits, ids, mask, **options)
     assert [result.dtype for result in results] == [torch.float32] * 3 + [dtype]
     assert_near(results, run_plain_token(logits.double(), ids, mask, **options))
+
+
+@pytest.mark.parametrize("softcap", [None, 5.0])
+def test_repeats_of_an_id_add_up_however_many_and_wherever_they_lie(target, softcap):
+    logits, ids = make_logits((2, 40))
+    extra_ids = torch.randint(40, (2, 150), generator=torch.Generator().manual_seed(0))
+    extra_ids[1, ::2] = ids[1]
+    options = {"extra_ids": extra_ids, "softcap": softcap}
+    assert_near(run_token(target, logits, ids, **options), run_plain_token(logits, ids, **options))
+
+
+def test_a_million_extra_ids_have_their_gradient():
+    """A backward that compared every two of them would take hours."""
+    logits, ids = make_logits((1, 500_000))
+    extra_ids = torch.arange(10**6)[None] % 500_000
+    expected = run_plain_token(logits.double(), ids, extra_ids=extra_ids)
+    assert_near(run_token(Target("cpu"), logits, ids, extra_ids=extra_ids), expected)
 
 
 @pytest.mark.parametrize("used", range(3))
