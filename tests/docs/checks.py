@@ -8,7 +8,6 @@ import tomllib
 from pathlib import Path
 
 import pytest
-import torch
 from packaging.requirements import Requirement
 
 import rlkernels as rk
@@ -72,29 +71,6 @@ def claims_answer(text):
     assert str(parse(text)) == text.strip()
 
 
-def verl_overrides(text):
-    """Each key is one of verl's. The page's overrides so far select DPPO: with a cap of 3, then with our defaults."""
-    import verl
-    from omegaconf import OmegaConf
-    from verl.trainer.ppo.core_algos import get_policy_loss_fn
-
-    from tests.integrations.verl.inputs import actor_config, drifted_batch, evaluate
-
-    saved = Path("overrides.yaml")
-    config = OmegaConf.load(
-        saved if saved.exists() else Path(verl.__file__).parent / "trainer/config/_generated_ppo_trainer.yaml"
-    )
-    expected = rk.DPPO() if saved.exists() else rk.DPPO(delta=0.2, ratio_cap=3.0)
-    OmegaConf.set_struct(config, True)
-    config.merge_with_dotlist(text.split())
-    OmegaConf.save(config, saved)
-
-    actor, batch = config.actor_rollout_ref.actor, drifted_batch()
-    settings = actor_config(**{key: actor[key] for key in actor if key.startswith("clip_ratio")})
-    loss = evaluate(get_policy_loss_fn(actor.policy_loss.loss_mode), batch, settings)[0]
-    assert torch.equal(loss, rk.policy_loss(*batch.values(), objective=expected).loss)
-
-
 def verl_keys(text):
     """Each key is one of verl's. What the overrides do is tested with the integration."""
     from tests.integrations.verl.inputs import trainer_config
@@ -109,7 +85,7 @@ CHECKS = {
     ("serving.md", "Canary"): canary_file,
     ("serving.md", "Hugging Face Inference Endpoints"): endpoint_requirements,
     ("training-example.md", "The environment"): claims_answer,
-    ("verl.md", "verl"): verl_overrides,
+    ("verl.md", "verl"): verl_keys,
     ("verl.md", "Anchor DPPO on the sampler"): verl_keys,
     ("verl.md", "Advantages from a critic"): verl_keys,
 }

@@ -1,5 +1,10 @@
 """The `verl.plugins` entry point. Importing it registers the `rlkernels_*` loss modes.
 
+`rlkernels_dppo` is `DPPO()`, anchored on the sampler. When a launcher calls verl's `auto_set_device` or
+`validate_config`, as all of verl's do, it turns on `rollout.calculate_log_probs` and
+`algorithm.rollout_correction.bypass_mode`. Under a launcher that calls neither, our engine still takes the batch's
+`rollout_log_probs` as the anchor; with another engine, turn the two on yourself.
+
 For each loss NAME of verl's, `rlkernels_NAME` gives the same loss, gradient and metrics, up to rounding. Below, `low`
 is `clip_ratio_low` and `high` is `clip_ratio_high`. Where one is null, `clip_ratio` takes its place.
 
@@ -63,8 +68,10 @@ __all__: list[str] = []
 def _register() -> None:
     from verl.trainer.ppo.core_algos import register_policy_loss
 
-    from rlkernels.integrations.verl._registry import LOSSES
+    from rlkernels.integrations.verl._losses import LOSSES
+    from rlkernels.integrations.verl._patches import settle_anchor_at_launch
 
+    settle_anchor_at_launch()
     for name, loss in LOSSES.items():
         register_policy_loss(f"rlkernels_{name}")(loss)
 

@@ -9,7 +9,7 @@ import torch.distributed as dist
 
 import rlkernels as rk
 from tests.integrations.verl.updates import DPPO, actor, assert_same_update, drift_tokens, pair, rollouts, update
-from tests.integrations.verl.worker import on_the_cpu
+from tests.integrations.verl.worker import PADDED, on_the_cpu
 
 
 def run(rank, model, folder):
@@ -20,6 +20,10 @@ def run(rank, model, folder):
         own = fields[[1, 3, 7, 0] if rank == 0 else [2, 4, 5, 6]]
         for strategy in ("fsdp", "fsdp2"):
             assert_same_update(*pair(model, micro_batch_size=2, strategy=strategy), own)
+
+        # Only the first rank has an input besides its tokens.
+        stretched = own.clone().set("position_ids", own["position_ids"] * (2 - rank))
+        assert_same_update(*pair(model, micro_batch_size=2, model=PADDED), stretched)
 
         worker = actor(model, True, record_dir=folder / "run", micro_batch_size=2, lr=0.0)
         expected = rk.drift_stats(*drift_tokens(worker, fields), dppo=DPPO).to_dict()

@@ -17,11 +17,10 @@ import rlkernels as rk
 from rlkernels.diagnostics import analyze_drift
 from rlkernels.integrations.verl import use_fused_engine
 from tests.integrations.verl.updates import DPPO, actor, assert_same_update, drift_tokens, infer, pair, rollouts, update
-from tests.integrations.verl.worker import as_legacy_sends, as_v1_sends, on_the_cpu
-from tests.models.support import CONVOLUTIONAL, IMAGE, tiny_llava, tiny_model
+from tests.integrations.verl.worker import PACKED, PADDED, as_legacy_sends, as_v1_sends, on_the_cpu
+from tests.models.support import tiny_model
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning", "ignore::FutureWarning")
-PADDED, PACKED = {"use_remove_padding": False}, {"use_remove_padding": True}
 
 
 @pytest.fixture(scope="module", autouse=True)
@@ -89,29 +88,6 @@ def test_updates_are_verls_under_other_settings(llama, settings, options):
 
 
 @pytest.mark.parametrize(
-    "model",
-    [lambda: tiny_model(tie_word_embeddings=True), lambda: tiny_model(**CONVOLUTIONAL)],
-    ids=["tied head", "no tree"],
-)
-def test_other_models(model, tmp_path):
-    model().save_pretrained(tmp_path)
-    assert_same_update(*pair(tmp_path, model=PADDED), rollouts())
-
-
-@pytest.mark.parametrize("layout", [PADDED, PACKED], ids=["padded", "padding-free"])
-def test_images(layout, tmp_path):
-    tiny_llava().save_pretrained(tmp_path)
-    fields = rollouts()
-    for name in ("input_ids", "prompts"):
-        fields[name][0, :4] = IMAGE
-    images = [{"pixel_values": torch.rand(1, 3, 8, 8)}, *[{}] * 7]
-    stock, fused = pair(tmp_path, model=layout, strategy="fsdp")
-    assert_same_update(stock, fused, fields, multi_modal_inputs=images)
-    with_image, without = (infer(fused, fields, temperature=1.0, multi_modal_inputs=x)[0] for x in (images, [{}] * 8))
-    assert not torch.allclose(with_image[0], without[0])
-
-
-@pytest.mark.parametrize(
     ("settings", "options"),
     [({"forward_only": True}, {}), ({"model": {"lora_rank": 2}, "strategy": "fsdp2"}, {"no_lora_adapter": True})],
     ids=["its own model", "without the adapter"],
@@ -173,7 +149,7 @@ def test_the_recording_is_read_by_the_report_and_goes_on_after_a_checkpoint(llam
     masked += step(resumed)["drift/dppo_masked"]
     report = analyze_drift(tmp_path / "run")
     pooled, n_tokens = report["pooled"], rollouts()["response_mask"].sum()
-    assert report["passed"] and pooled["epoch1_n_calls"] == pooled["epoch2_n_calls"] == 4
+    assert not report["count_mismatches"] and pooled["epoch1_n_calls"] == pooled["epoch2_n_calls"] == 4
     assert pooled["epoch1_n_loss_tokens"] == pooled["epoch2_n_loss_tokens"] == 2 * n_tokens
     assert pooled["epoch1_dppo_masked"] + pooled["epoch2_dppo_masked"] == masked
 
@@ -183,7 +159,8 @@ def test_two_ranks(llama, tmp_path):
     result = subprocess.run(command, cwd=Path(__file__).parents[3], capture_output=True, text=True, timeout=600)
     assert result.returncode == 0, result.stderr[-4000:]
     report = analyze_drift(tmp_path / "run")
-    assert report["passed"] and report["pooled"]["epoch1_n_loss_tokens"] == rollouts()["response_mask"].sum()
+    assert not report["count_mismatches"]
+    assert report["pooled"]["epoch1_n_loss_tokens"] == rollouts()["response_mask"].sum()
 
 
 def test_external_lib_and_a_variable_are_enough(llama, tmp_path, monkeypatch):

@@ -13,6 +13,7 @@ from rlkernels.diagnostics import analyze_drift
 
 MODES = ("vanilla", "dppo_tv", "dppo_kl", "gspo", "cispo", "sapo", "dro", "gpg")
 MODES += ("clip_cov", "kl_cov", "geo_mean", "bypass_mode")
+OUR_MODES = [f"rlkernels_{mode}" for mode in ("dppo", *MODES)]
 PRINT_OUR_MODES = """
 from verl.trainer.ppo.core_algos import POLICY_LOSS_REGISTRY
 print(*(name for name in POLICY_LOSS_REGISTRY if name.startswith("rlkernels")))
@@ -20,6 +21,12 @@ print(*(name for name in POLICY_LOSS_REGISTRY if name.startswith("rlkernels")))
 PRINT_HOME_OF_GAE = """
 from verl.trainer.ppo.core_algos import compute_gae_advantage_return
 print(compute_gae_advantage_return.__module__)
+"""
+PRINT_BYPASS_MODE = """
+from verl.utils.device import auto_set_device
+from tests.integrations.verl.inputs import trainer_config
+auto_set_device(config := trainer_config(["actor_rollout_ref.actor.policy_loss.loss_mode=rlkernels_dppo"]))
+print(config.algorithm.rollout_correction.bypass_mode)
 """
 
 
@@ -31,15 +38,15 @@ def python(*arguments, **environment):
     return result
 
 
-def test_importing_verl_registers_the_losses_and_loads_the_module_for_gae():
-    program = PRINT_OUR_MODES + PRINT_HOME_OF_GAE
+def test_importing_verl_registers_the_losses_settles_the_anchor_and_loads_the_module_for_gae():
+    program = PRINT_OUR_MODES + PRINT_HOME_OF_GAE + PRINT_BYPASS_MODE
     result = python("-c", program, VERL_USE_EXTERNAL_MODULES="rlkernels.integrations.verl.fused_gae")
-    assert result.stdout.split() == [*(f"rlkernels_{mode}" for mode in MODES), "rlkernels.integrations.verl._gae"]
+    assert result.stdout.split() == [*OUR_MODES, "rlkernels.integrations.verl._patches", "True"]
     assert "rlkernels" not in result.stderr
 
 
 def test_a_failure_to_register_is_shown_though_verl_swallows_it():
-    result = python("-c", "from rlkernels.integrations.verl import _registry; del _registry.LOSSES" + PRINT_OUR_MODES)
+    result = python("-c", "from rlkernels.integrations.verl import _losses; del _losses.LOSSES" + PRINT_OUR_MODES)
     assert result.stdout.split() == []
     assert "could not be registered with verl" in result.stderr and "ImportError" in result.stderr
 
@@ -54,7 +61,7 @@ print(logprobs_from_logits.__module__)
     modules = "rlkernels.integrations.verl.plugin,swap"
     result = python("-c", script, VERL_USE_EXTERNAL_MODULES=modules, VERL_USE_EXTERNAL_PLUGINS="none")
     *modes, owner = result.stdout.split()
-    assert len(modes) == len(MODES) and owner.startswith("rlkernels.")
+    assert modes == OUR_MODES and owner.startswith("rlkernels.")
 
 
 def test_the_integrations_do_not_import_their_hosts():

@@ -20,6 +20,8 @@ from verl.workers.engine.fsdp import transformer_impl
 from verl.workers.utils.losses import ppo_loss
 from verl.workers.utils.padding import left_right_2_no_padding
 
+PADDED, PACKED = {"use_remove_padding": False}, {"use_remove_padding": True}
+
 
 class CpuPlatform(platform_cuda.PlatformCUDA):
     """verl has platforms for accelerators only."""
