@@ -14,8 +14,8 @@ if [int(part) for part in _version.split(".")[:2]] < [1, 20]:
 
 from rlkernels.integrations.trl.collapse_guard import RewardCollapseGuard  # noqa: E402
 from rlkernels.integrations.trl.config import GRPOConfig  # noqa: E402
+from rlkernels.integrations.trl.grpo import GRPOTrainer  # noqa: E402
 from rlkernels.integrations.trl.rloo import RLOOConfig, RLOOTrainer  # noqa: E402
-from rlkernels.integrations.trl.trainer import GRPOTrainer  # noqa: E402
 
 if _typing.TYPE_CHECKING:
     from rlkernels.integrations.trl.async_config import AsyncGRPOConfig

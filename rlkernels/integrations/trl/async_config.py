@@ -6,8 +6,7 @@ import trl
 
 from rlkernels._checks import check_choice
 from rlkernels.integrations.trl import config
-from rlkernels.integrations.trl.config import DPPO_LOSSES, DPPO_OPTIONS, DPPOSettings, checked_record_dir
-from rlkernels.objectives import DPPO
+from rlkernels.integrations.trl.config import DPPO_LOSSES, DPPOSettings, checked_record_dir
 
 _REPLACED_UNDER_DPPO = {
     "vllm_importance_sampling_clip_min": "dppo_delta",
@@ -38,7 +37,7 @@ class AsyncGRPOConfig(DPPOSettings, trl.AsyncGRPOConfig):
         if self.loss_type is not None:
             check_choice("loss_type", self.loss_type, DPPO_LOSSES)
             for name, own in _REPLACED_UNDER_DPPO.items():
-                if self._is_set(name):
+                if getattr(self, name) != getattr(AsyncGRPOConfig, name):
                     raise ValueError(f"{name} does not apply to loss_type={self.loss_type!r}; set {own} instead")
             self.score_centering = False
         elif self.dppo_top_k is not None:
@@ -46,17 +45,3 @@ class AsyncGRPOConfig(DPPOSettings, trl.AsyncGRPOConfig):
         super().__post_init__()
         config.check_dppo_settings(self)
         self.record_dir = checked_record_dir(self)
-
-    def _own_settings(self) -> list[str]:
-        return [name for name in ("loss_type", *DPPO_OPTIONS, "dppo_top_k", "record_dir") if self._is_set(name)]
-
-    def _is_set(self, name: str) -> bool:
-        return getattr(self, name) != getattr(AsyncGRPOConfig, name)
-
-
-def trains_with_dppo(args: trl.AsyncGRPOConfig) -> bool:
-    return getattr(args, "loss_type", None) in DPPO_LOSSES
-
-
-def dppo(args: trl.AsyncGRPOConfig) -> DPPO:
-    return config.dppo(args, getattr(args, "loss_type", None))

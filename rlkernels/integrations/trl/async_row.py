@@ -7,7 +7,7 @@ from torch import Tensor, nn
 from trl.trainer.async_grpo_trainer import unpad_tree
 
 from rlkernels.backends.vocab_interface import IGNORED_ID
-from rlkernels.integrations.trl.top_k import IMPOSSIBLE
+from rlkernels.integrations.trl.sampler import IMPOSSIBLE
 from rlkernels.models import calls, head, wrappers
 from rlkernels.models.scoring import balancing_loss
 from rlkernels.ops.head.linear_logprobs import linear_logprobs
@@ -48,15 +48,6 @@ class Row(NamedTuple):
             top_ids.masked_fill(is_empty, IGNORED_ID),
             top_logprobs.masked_fill(is_empty, -torch.inf),
             None if support_ids is None else support_ids[positions],
-        )
-
-    def with_sampled_among_top(self) -> "Row":
-        is_listed = (self.top_ids == self.token_ids[:, None]).any(1)
-        ids = self.token_ids.masked_fill(is_listed, IGNORED_ID)
-        logprobs = self.old_logprobs.masked_fill(is_listed, -torch.inf)
-        return self._replace(
-            top_ids=torch.column_stack([self.top_ids, ids]),
-            top_logprobs=torch.column_stack([self.top_logprobs, logprobs]),
         )
 
     def in_tree(self, values: Tensor) -> Tensor:

@@ -1,6 +1,5 @@
 """`RewardCollapseGuard`."""
 
-import math
 import warnings
 from typing import Any, Literal
 
@@ -9,6 +8,8 @@ from torch import Tensor
 from transformers import TrainerCallback
 
 from rlkernels._checks import check_choice, check_number, checked_count
+from rlkernels.integrations.trl.patches import watch_rewards
+from rlkernels.integrations.trl.recording import total_rewards
 
 
 class RewardCollapseGuard(TrainerCallback):
@@ -47,18 +48,8 @@ class RewardCollapseGuard(TrainerCallback):
         self.warmup, self.patience = checked_count("warmup", warmup), checked_count("patience", patience, 1)
         self._unjudged: list[float] = []
         self._restart()
-
-        # TRL's logs have no variance within groups, and no callback sees rewards. These are the rewards of all ranks,
-        # so every rank stops at the same step.
-        calculate_rewards = trainer._calculate_rewards
-
-        def watched(*args: Any, **kwargs: Any) -> Tensor:
-            by_function = calculate_rewards(*args, **kwargs)
-            if trainer.model.training:
-                self._unjudged.append(_group_variance(trainer, by_function))
-            return by_function
-
-        trainer._calculate_rewards = watched
+        # TRL's logs have no variance within groups. These are all ranks' rewards, so each stops at the same step.
+        watch_rewards(trainer, lambda by_function: self._unjudged.append(_group_variance(trainer, by_function)))
 
     def _restart(self) -> None:
         self.variance: float | None = None
@@ -95,8 +86,7 @@ class RewardCollapseGuard(TrainerCallback):
 
 def _group_variance(trainer: Any, by_function: Tensor) -> float:
     """The mean of the groups' sample variances. As in TRL, a rollout that no function scored (all NaN) is left out."""
-    by_function = by_function.cpu().double()
-    rewards = (by_function * trainer.reward_weights.cpu()).nansum(1).masked_fill(by_function.isnan().all(1), math.nan)
+    rewards = total_rewards(by_function.cpu().double(), trainer.reward_weights)
     if bounds := getattr(trainer, "reward_clip_range", None):  # RLOO's
         rewards = rewards.clamp(*bounds)
     groups = rewards.view(-1, trainer.num_generations)

@@ -2,12 +2,11 @@
 
 import os
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, ClassVar
 
 import trl
 
 from rlkernels._checks import check_choice, check_flag, check_number, checked_count
-from rlkernels.integrations.trl.settings_guard import OwnSettings
 from rlkernels.objectives import DPPO, GSPO, PPO, Objective, ScoreCentering
 from rlkernels.ops.arguments import check_instance
 
@@ -28,6 +27,17 @@ _READ_ONLY_BY = {
 
 
 @dataclass
+class OwnSettings:
+    """What each of our configs adds to TRL's."""
+
+    _trainer_name: ClassVar[str]  # the same in TRL and here
+
+    record_dir: str | None = field(
+        default=None, metadata={"help": "Records the run there, for `rlkernels drift` and `rlkernels trajectories`."}
+    )
+
+
+@dataclass
 class DPPOSettings(OwnSettings):
     """The settings that `GRPOConfig` and `AsyncGRPOConfig` both add to TRL's."""
 
@@ -40,9 +50,6 @@ class DPPOSettings(OwnSettings):
     )
     dppo_ratio_cap: float | None = field(
         default=10.0, metadata={"help": "Truncates DPPO's importance weight. None lifts the cap."}
-    )
-    record_dir: str | None = field(
-        default=None, metadata={"help": "Records the run there, for `rlkernels drift` and `rlkernels trajectories`."}
     )
     dppo_top_k: int | None = field(
         default=None,
@@ -87,10 +94,6 @@ class GRPOConfig(DPPOSettings, trl.GRPOConfig):
         check_settings(self)
         self.record_dir = checked_record_dir(self)
 
-    def _own_settings(self) -> list[str]:
-        names = [name for name in (*DPPO_OPTIONS, "dppo_top_k", "record_dir") if _is_set(self, name)]
-        return [f"loss_type={self.loss_type!r}", *names] if self.loss_type in DPPO_LOSSES else names
-
 
 def setting(args: trl.GRPOConfig, name: str) -> Any:
     """The trainer also takes a trl.GRPOConfig or a user's subclass of it, which may hold any of our settings."""
@@ -104,37 +107,14 @@ def checked_record_dir(args: Any) -> str | None:
     return None if directory is None else os.fspath(directory)
 
 
-def own_objective(trainer: Any) -> Objective | None:
-    """The objective, unless it is one of TRL's."""
-    return dppo(trainer.args, trainer.loss_type) if trainer.loss_type in DPPO_LOSSES else trainer.objective
+def unknown_to_trl(args: OwnSettings) -> list[str]:
+    """The settings in use that TRL's own trainer would ignore."""
+    names = [name for name in (*DPPO_OPTIONS, "dppo_top_k", "record_dir") if _is_set(args, name)]
+    return [f"loss_type={loss_type!r}", *names] if (loss_type := setting(args, "loss_type")) in DPPO_LOSSES else names
 
 
 def dppo(args: Any, loss_type: str | None) -> DPPO:
     return DPPO("kl" if loss_type == "dppo_kl" else "tv", *(setting(args, name) for name in DPPO_OPTIONS))
-
-
-def trust_regions(trainer: Any) -> tuple[DPPO, PPO]:
-    """The two that the drift statistics compare. CISPO's `epsilon_high` is a cap, not the end of a range."""
-    given = trainer.objective
-    ppo = PPO(trainer.epsilon_low, None if trainer.loss_type == "cispo" else trainer.epsilon_high)
-    return given if isinstance(given, DPPO) else dppo(trainer.args, trainer.loss_type), given if isinstance(
-        given, PPO
-    ) else ppo
-
-
-def input_names(trainer: Any) -> list[str]:
-    """What a custom objective reads as `token.inputs[name]`."""
-    return [] if trainer.objective is None else [name for name, _ in trainer.objective._inputs()]
-
-
-def corrects_sampler(trainer: Any) -> bool:
-    return trainer.use_vllm and trainer.vllm_importance_sampling_correction
-
-
-def anchors_on_sampler(trainer: Any) -> bool:
-    """Whether the loss's ratio is against the sampler, and so already holds what TRL's correction would add."""
-    objective = own_objective(trainer)
-    return isinstance(objective, DPPO | ScoreCentering) or (objective is not None and not corrects_sampler(trainer))
 
 
 def check_settings(args: trl.GRPOConfig) -> None:

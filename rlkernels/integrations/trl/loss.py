@@ -1,4 +1,4 @@
-"""Turns TRL's `loss_type` and options into calls of `policy_loss`.
+"""Turns TRL's `loss_type` and options into the options of our loss.
 
     loss_type   objective                               reduction             divided by
     grpo        PPO                                     seq-mean-token-mean   B × G
@@ -30,16 +30,56 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from rlkernels.integrations.trl import top_k
-from rlkernels.integrations.trl.batch import Batch
-from rlkernels.integrations.trl.config import anchors_on_sampler, corrects_sampler, input_names, own_objective
-from rlkernels.integrations.trl.metrics import PendingMetrics
-from rlkernels.integrations.trl.sampler_correction import correction_weights, sampler_gap
+from rlkernels.integrations.trl import config
+from rlkernels.integrations.trl.base import Inputs
+from rlkernels.integrations.trl.metrics import Metrics
+from rlkernels.integrations.trl.micro_batch import MicroBatch
+from rlkernels.models.api import needs_backward
 from rlkernels.objectives import CISPO, DPPO, PPO, SAPO, KLPenalty, Objective, Reinforce, ScoreCentering
 from rlkernels.ops.head.loss import LossOptions, loss_of_scores
 from rlkernels.ops.tokens.dppo_mask import dppo_mask
-from rlkernels.ops.tokens.policy_loss import policy_loss
-from rlkernels.results import TokenScores
+from rlkernels.results import PolicyLoss
+
+
+def own_objective(trainer: Any) -> Objective | None:
+    """The objective, unless it is one of TRL's."""
+    is_dppo = trainer.loss_type in config.DPPO_LOSSES
+    return config.dppo(trainer.args, trainer.loss_type) if is_dppo else trainer.objective
+
+
+def objective(trainer: Any) -> Objective:
+    if (own := own_objective(trainer)) is not None:
+        return own
+    match trainer.loss_type:
+        case "sapo":
+            return SAPO(trainer.args.sapo_temperature_pos, trainer.args.sapo_temperature_neg)
+        case "cispo" if trainer.importance_sampling_level == "token":
+            return CISPO(trainer.epsilon_high)
+        case "cispo" | "vespo":  # their ratio of a whole rollout is a factor of the weights
+            return Reinforce()
+    return PPO(trainer.epsilon_low, trainer.epsilon_high, ratio_cap=trainer.args.delta)
+
+
+def trust_regions(trainer: Any) -> tuple[DPPO, PPO]:
+    """The two that the drift statistics compare. CISPO's `epsilon_high` is a cap, not the end of a range."""
+    given, high = trainer.objective, None if trainer.loss_type == "cispo" else trainer.epsilon_high
+    dppo = given if isinstance(given, DPPO) else config.dppo(trainer.args, trainer.loss_type)
+    return dppo, given if isinstance(given, PPO) else PPO(trainer.epsilon_low, high)
+
+
+def input_names(trainer: Any) -> list[str]:
+    """What a custom objective reads as `token.inputs[name]`."""
+    return [] if trainer.objective is None else [name for name, _ in trainer.objective._inputs()]
+
+
+def corrects_sampler(trainer: Any) -> bool:
+    return trainer.use_vllm and trainer.vllm_importance_sampling_correction
+
+
+def anchors_on_sampler(trainer: Any) -> bool:
+    """Whether the loss's ratio is against the sampler, and so already holds what TRL's correction would add."""
+    own = own_objective(trainer)
+    return isinstance(own, DPPO | ScoreCentering) or (own is not None and not corrects_sampler(trainer))
 
 
 class Normalization(NamedTuple):
@@ -49,7 +89,7 @@ class Normalization(NamedTuple):
     accumulation: int  # the micro-batches of that step
 
 
-def normalization(trainer: Any, inputs: dict[str, Any]) -> Normalization:
+def normalization(trainer: Any, inputs: Inputs) -> Normalization:
     n_sequences = len(inputs["completion_ids"])
     steps = trainer.current_gradient_accumulation_steps if trainer.model.training else 1
     match trainer.loss_type:
@@ -67,117 +107,164 @@ def normalization(trainer: Any, inputs: dict[str, Any]) -> Normalization:
     return Normalization("token-mean", n_tokens * (share / trainer.accelerator.num_processes), 1, steps)
 
 
-def policy_term(
-    trainer: Any, batch: Batch, high_entropy: Tensor | None, scale: Normalization, metrics: PendingMetrics
-) -> Tensor:
-    """The policy loss with its KL penalty, not yet divided by `scale.micro_batches`."""
-    with torch.no_grad():
-        objective, weights = _objective(trainer, batch, correction(trainer, batch, metrics), metrics)
-        weights = _product(weights, high_entropy, _off_policy_mask(trainer, batch))
-    penalty = kl_penalty(trainer, batch)
-    reduce = functools.partial(policy_loss, mask=batch.mask, reduction=scale.reduction, normalizer=scale.normalizer)
-    old = anchor(trainer, batch)
-
-    if trainer.importance_sampling_level == "sequence" and isinstance(objective, PPO | SAPO):
-        # These two see only the ratio, so the sequence's can stand in for every token's. Unlike GSPO's per-token form
-        # this stays TRL's gradient when weights or advantages vary within a sequence. The penalty keeps its own ratio.
-        log_ratio = batch.log_ratio("sequence").expand_as(old)
-        zeros = torch.zeros_like(old)
-        loss, stats = reduce(log_ratio, zeros, batch.advantages, objective=objective, weights=weights)
-        if penalty:
-            kl_term, stats = reduce(batch.logprobs, old, zeros, objective=Reinforce(), **penalty)
-            loss = loss + kl_term
-    elif isinstance(objective, ScoreCentering):
-        scores, token_ids = TokenScores(batch.logprobs, None, batch.of_top), batch.inputs["completion_ids"]
-        options: dict[str, Any] = {name: batch.column(name) for name in top_k.KEYS} | penalty
-        options |= {"old_logprobs": old, "advantages": batch.advantages, "weights": weights, "entropy_coef": 0.0}
-        options |= {"objective": objective, "reduction": scale.reduction, "normalizer": scale.normalizer}
-        loss, stats = loss_of_scores(scores, token_ids, batch.mask, LossOptions(**options))
-    else:
-        options = {"objective": objective, "weights": weights, **penalty, **own_inputs(trainer, batch)}
-        loss, stats = reduce(batch.logprobs, old, batch.advantages, **options)
-    if trainer.objective is not None and not isinstance(objective, DPPO):
-        low, high = stats.n_clipped_neg_adv, stats.n_clipped_pos_adv
-        for name, count in (("low", low), ("high", high), ("region", low + high)):
-            metrics.fraction(f"clip_ratio/{name}_mean", count, stats.n_loss_tokens)
-    if penalty:
-        n_finite = stats.n_loss_tokens - stats.n_nonfinite
-        metrics.fraction("kl", (stats.kl_penalty * n_finite).where(n_finite > 0, 0), metrics.counted(old).sum())
-    return loss
+def options(trainer: Any, batch: MicroBatch, metrics: Metrics, high_entropy: Tensor | None = None) -> LossOptions:
+    """The policy's loss with its KL penalty. The metrics of the weights are added on the way."""
+    chosen, scale, penalty = objective(trainer), normalization(trainer, batch.inputs), _kl_penalty(trainer)
+    has_top = "top_ids" in batch.inputs and isinstance(chosen, DPPO | ScoreCentering)
+    return LossOptions(
+        old_logprobs=batch.anchor if anchors_on_sampler(trainer) else batch.old_logprobs,
+        advantages=batch.advantages,
+        objective=chosen,
+        top_ids=batch.column("top_ids") if has_top else None,
+        top_logprobs=batch.column("top_logprobs") if has_top else None,
+        reduction=scale.reduction,
+        normalizer=scale.normalizer,
+        weights=_product(_importance_weights(trainer, batch, metrics), high_entropy, _off_policy_mask(trainer, batch)),
+        ref_logprobs=None if penalty is None else batch.inputs["ref_per_token_logps"],
+        kl_penalty=penalty,
+        inputs={name: batch.column(name) for name in input_names(trainer)} or None,
+    )
 
 
-def anchor(trainer: Any, batch: Batch) -> Tensor:
-    return batch.anchor if anchors_on_sampler(trainer) else batch.old_logprobs
+def needs_gradient(trainer: Any, batch: MicroBatch) -> Tensor | None:
+    penalty, bonus = _kl_penalty(trainer), entropy_coef(trainer)
+    return needs_backward(objective(trainer), batch.advantages, batch.mask, kl_penalty=penalty, entropy_coef=bonus)
 
 
-def kl_penalty(trainer: Any, batch: Batch) -> dict[str, Any]:
-    if trainer.beta == 0:
-        return {}
+def compute(trainer: Any, batch: MicroBatch) -> tuple[Tensor, Metrics]:
+    """TRL's whole loss and its metrics, from a scored micro-batch."""
+    assert batch.entropy is not None
+    metrics, scale, high_entropy = Metrics(), normalization(trainer, batch.inputs), None
+    metrics.mean("entropy", batch.entropy, batch.counted(batch.entropy))
+    if trainer.top_entropy_quantile < 1:
+        quantile = 1 - trainer.top_entropy_quantile
+        high_entropy = trainer.get_high_entropy_mask(batch.entropy.detach(), batch.mask, quantile)
+    mapped = options(trainer, batch, metrics, high_entropy)
+    policy = _policy_loss(batch, mapped, trainer.importance_sampling_level)
+    _add_clip_metrics(trainer, batch, policy, metrics)
+    if mapped.kl_penalty is not None:
+        counted = batch.mask != 0 if anchors_on_sampler(trainer) else batch.counted(batch.logprobs)
+        _add_kl_metric(batch, mapped, counted, metrics)
+
+    loss = policy.loss / scale.micro_batches
+    if trainer._entropy_bonus_enabled:
+        counted = batch.mask != 0 if high_entropy is None else high_entropy
+        loss = loss - _entropy_bonus(trainer, batch.entropy, counted) / scale.accumulation
+        metrics.per_rank("policy_loss", policy.loss)
+    if batch.aux_loss is not None:
+        loss = loss + batch.aux_loss * (trainer.router_aux_loss_coef / scale.accumulation)
+        metrics.per_rank("aux_loss", batch.aux_loss)
+    return loss, metrics
+
+
+def _policy_loss(batch: MicroBatch, mapped: LossOptions, level: str) -> PolicyLoss:
+    token_ids, mask = batch.inputs["completion_ids"], batch.mask
+    if level == "token" or not isinstance(mapped.objective, PPO | SAPO):
+        return loss_of_scores(batch.scores, token_ids, mask, mapped)
+    # These two see only the ratio, so the rollout's can stand in for every token's. Unlike GSPO's per-token form this
+    # stays TRL's gradient when weights or advantages vary within a rollout. The penalty keeps its own ratio.
+    log_ratios = batch.scores._replace(logprobs=batch.log_ratio("sequence").expand_as(mask))
+    of_ratio = mapped._replace(old_logprobs=torch.zeros_like(batch.logprobs), kl_penalty=None, ref_logprobs=None)
+    loss, stats = loss_of_scores(log_ratios, token_ids, mask, of_ratio)
+    return PolicyLoss(loss if mapped.kl_penalty is None else loss + _kl_term(batch, mapped, mask).loss, stats)
+
+
+def _kl_penalty(trainer: Any) -> KLPenalty | None:
     estimator = "k3_ratio" if trainer.args.use_bias_correction_kl else "k3"
-    return {"kl_penalty": KLPenalty(trainer.beta, estimator), "ref_logprobs": batch.inputs["ref_per_token_logps"]}
+    return None if trainer.beta == 0 else KLPenalty(trainer.beta, estimator)
 
 
-def own_inputs(trainer: Any, batch: Batch) -> dict[str, Any]:
-    """The keywords of `policy_loss` that only our objectives read."""
-    if isinstance(own_objective(trainer), DPPO):
-        return {} if batch.divergence is None else {"divergence": batch.divergence}
-    names = input_names(trainer)
-    return {"inputs": {name: batch.column(name) for name in names}} if names else {}
+def _kl_term(batch: MicroBatch, mapped: LossOptions, mask: Tensor) -> PolicyLoss:
+    alone = mapped._replace(objective=Reinforce(), advantages=torch.zeros_like(batch.logprobs))
+    alone = alone._replace(inputs=None, weights=None, top_ids=None, top_logprobs=None)
+    return loss_of_scores(batch.scores, batch.inputs["completion_ids"], mask, alone)
 
 
-def stock_objective(trainer: Any) -> Objective:
-    """That of any `loss_type` of TRL's but `vespo`, at the level of tokens."""
-    args = trainer.args
-    if trainer.loss_type == "sapo":
-        return SAPO(args.sapo_temperature_pos, args.sapo_temperature_neg)
-    if trainer.loss_type == "cispo":
-        return CISPO(trainer.epsilon_high)
-    return PPO(trainer.epsilon_low, trainer.epsilon_high, ratio_cap=args.delta)
+@torch.no_grad()
+def _add_kl_metric(batch: MicroBatch, mapped: LossOptions, counted: Tensor, metrics: Metrics) -> None:
+    stats = _kl_term(batch, mapped, counted).stats
+    n_finite = stats.n_loss_tokens - stats.n_nonfinite
+    metrics.fraction("kl", (stats.kl_penalty * n_finite).where(n_finite > 0, 0), stats.n_loss_tokens)
 
 
-def _objective(
-    trainer: Any, batch: Batch, weights: Tensor | None, metrics: PendingMetrics
-) -> tuple[Objective, Tensor | None]:
-    """The objective, and its own weights times the correction's. Also adds the metrics that TRL logs for it."""
-    args, level = trainer.args, trainer.importance_sampling_level
-    if (own := own_objective(trainer)) is not None:
-        if isinstance(own, DPPO):
-            tokens = batch.logprobs, batch.anchor, batch.advantages, batch.mask
-            kept = dppo_mask(*tokens, objective=own, divergence=batch.divergence)
-            metrics.clip_ratios(~kept & (batch.mask != 0), batch.advantages)
-        return own, weights
+@torch.no_grad()
+def _add_clip_metrics(trainer: Any, batch: MicroBatch, policy: PolicyLoss, metrics: Metrics) -> None:
+    own, advantages, level = own_objective(trainer), batch.advantages, trainer.importance_sampling_level
+    if isinstance(own, DPPO):
+        tokens = batch.logprobs, batch.anchor, advantages, batch.mask
+        kept = dppo_mask(*tokens, objective=own, divergence=batch.top_k_divergence(own.metric))
+        metrics.clip_ratios(~kept, advantages, batch.mask != 0)
+    elif own is not None:
+        low, high = policy.stats.n_clipped_neg_adv, policy.stats.n_clipped_pos_adv
+        for name, count in (("low", low), ("high", high), ("region", low + high)):
+            metrics.fraction(f"clip_ratio/{name}_mean", count, policy.stats.n_loss_tokens)
+    elif trainer.loss_type == "cispo":
+        capped = (batch.log_ratio(level).exp() > trainer.epsilon_high) & (advantages > 0)
+        metrics.mean("cispo_clip_ratio", capped, batch.counted(capped))
+    elif trainer.loss_type in config.CLIPPED_LOSSES:
+        ratio = batch.log_ratio(level).exp()
+        ratio = ratio if trainer.args.delta is None else ratio.clamp(max=trainer.args.delta)
+        clipped = torch.where(advantages < 0, ratio < 1 - trainer.epsilon_low, ratio > 1 + trainer.epsilon_high)
+        metrics.clip_ratios(clipped, advantages, batch.counted(clipped))
+
+
+@torch.no_grad()
+def _importance_weights(trainer: Any, batch: MicroBatch, metrics: Metrics) -> Tensor | None:
+    """The correction for the sampler, and the weight that VESPO or CISPO gives a whole rollout."""
+    args, correction = trainer.args, _sampler_correction(trainer, batch, metrics)
     if trainer.loss_type == "vespo":
-        # The correction enters through the sequence's weight; a token that it zeroes leaves the loss.
-        kept = batch.mask if weights is None else batch.mask * (weights > 0)
+        # The correction enters through the rollout's weight; a token that it zeroes leaves the loss.
+        kept = batch.mask if correction is None else batch.mask * (correction > 0)
         shape = args.vespo_k_pos, args.vespo_lambda_pos, args.vespo_k_neg, args.vespo_lambda_neg
-        gamma = trainer.get_gamma_weights(batch.advantages, batch.log_ratio("token"), kept, weights, *shape)
-        metrics.mean("vespo/phi_seq_mean", gamma)
-        return Reinforce(), gamma * kept
-    if trainer.loss_type == "cispo":
-        ratio, cap = batch.log_ratio(level).exp(), trainer.epsilon_high
-        metrics.mean("cispo_clip_ratio", (ratio > cap) & (batch.advantages > 0))
-        if level == "sequence":
-            return Reinforce(), _product(ratio.clamp(max=cap), weights)
-    elif trainer.loss_type != "sapo":
-        metrics.clip_ratios(_ppo_clips(trainer, batch), batch.advantages)
-    return stock_objective(trainer), weights
+        gamma = trainer.get_gamma_weights(batch.advantages, batch.log_ratio("token"), kept, correction, *shape)
+        metrics.mean("vespo/phi_seq_mean", gamma, batch.counted(gamma))
+        return gamma * kept
+    if trainer.loss_type == "cispo" and trainer.importance_sampling_level == "sequence":
+        return _product(batch.log_ratio("sequence").exp().clamp(max=trainer.epsilon_high), correction)
+    return correction
 
 
-def _ppo_clips(trainer: Any, batch: Batch) -> Tensor:
-    ratio = batch.log_ratio(trainer.importance_sampling_level).exp()
-    if trainer.args.delta is not None:
-        ratio = ratio.clamp(max=trainer.args.delta)
-    return torch.where(batch.advantages < 0, ratio < 1 - trainer.epsilon_low, ratio > 1 + trainer.epsilon_high)
+def correction_settings(trainer: Any) -> tuple[str, str, float | None, float | None]:
+    """TRL's `vllm_importance_sampling_*`: the level, then the last three arguments of `bounded_ratio`."""
+    level, action = trainer.vllm_importance_sampling_mode.split("_")
+    return level, action, trainer.vllm_importance_sampling_clip_min, trainer.vllm_importance_sampling_clip_max
 
 
-def correction(trainer: Any, batch: Batch, metrics: PendingMetrics) -> Tensor | None:
+def bounded_ratio(ratio: Tensor, action: str, low: float | None, high: float | None) -> Tensor:
+    """The sampler's weights. It runs on tensors, and also within a custom objective."""
+    held = ratio if low is None else ratio.clamp(min=low)
+    held = held if high is None else held.clamp(max=high)
+    return held if action == "truncate" else torch.where(held != ratio, 0.0, ratio)
+
+
+def _sampler_correction(trainer: Any, batch: MicroBatch, metrics: Metrics) -> Tensor | None:
+    """`[B, T]` in the `token_*` modes and `[B, 1]` in the `sequence_*` modes."""
     if not corrects_sampler(trainer):
         return None
-    gap = sampler_gap(batch, metrics)
-    return None if anchors_on_sampler(trainer) else correction_weights(trainer, gap, batch.mask, metrics)
+    if batch.sampler_logprobs is None:
+        raise ValueError("vllm_importance_sampling_correction needs the sampler's log-probs, and the rollouts had none")
+    gap = batch.old_logprobs - batch.sampler_logprobs
+    is_known = (batch.mask != 0) & ~gap.isnan()
+    gap = gap.where(is_known, 0)
+    metrics.mean_of_ranks("sampling/sampling_logp_difference/mean", gap.abs(), is_known)
+    metrics.extreme("sampling/sampling_logp_difference/max", gap.abs(), is_known, max)
+    if anchors_on_sampler(trainer):
+        return None
+
+    level, action, low, high = correction_settings(trainer)
+    ratio = (gap if level == "token" else gap.sum(-1, keepdim=True)).exp()
+    weights = bounded_ratio(ratio, action, low, high)
+    counted = batch.mask != 0 if level == "token" else torch.ones_like(ratio, dtype=torch.bool)
+    for name, values in (("importance_sampling_ratio", weights), ("raw_importance_sampling_ratio", ratio)):
+        metrics.extreme(f"sampling/{name}/min", values, counted, min)
+        metrics.mean_of_ranks(f"sampling/{name}/mean", values, counted)
+        metrics.extreme(f"sampling/{name}/max", values, counted, max)
+    is_outside = bounded_ratio(ratio, "truncate", low, high) != ratio
+    metrics.mean("sampling/frac_modified_importance_sampling_ratio", is_outside, counted)
+    return weights
 
 
-def _off_policy_mask(trainer: Any, batch: Batch) -> Tensor | None:
+def _off_policy_mask(trainer: Any, batch: MicroBatch) -> Tensor | None:
     if (threshold := trainer.off_policy_mask_threshold) is None:
         return None
     behaviour = batch.old_logprobs if batch.sampler_logprobs is None else batch.sampler_logprobs
@@ -187,3 +274,35 @@ def _off_policy_mask(trainer: Any, batch: Batch) -> Tensor | None:
 def _product(*factors: Tensor | None) -> Tensor | None:
     given = [factor for factor in factors if factor is not None]
     return functools.reduce(torch.mul, given) if given else None
+
+
+def entropy_coef(trainer: Any) -> float:
+    """What this step's bonus has. The controller's state lives in TRL's attributes, which TRL saves and restores."""
+    is_off = trainer.use_adaptive_entropy and not trainer._last_world_entropy <= trainer.args.entropy_target
+    return trainer.entropy_coef if trainer._entropy_bonus_enabled and not is_off else 0.0
+
+
+def _entropy_bonus(trainer: Any, entropy: Tensor, counted: Tensor) -> Tensor:
+    total, count = entropy.where(counted, 0).sum(), counted.sum()
+    # Read before the controller moves: all micro-batches of a step get the bonus that the last step chose.
+    coef = entropy_coef(trainer)
+    if trainer.model.training and trainer.use_adaptive_entropy:
+        _control_entropy(trainer, torch.stack([total.detach(), count]))
+    if trainer.model.training and trainer.accelerator.sync_gradients:
+        trainer._metrics["train"]["entropy_coef"].append(trainer.entropy_coef)
+    return coef * total / count.clamp(min=1)
+
+
+def _control_entropy(trainer: Any, sums: Tensor) -> None:
+    if trainer._entropy_window_stats is not None:
+        sums = sums + trainer._entropy_window_stats
+    if not trainer.accelerator.sync_gradients:
+        trainer._entropy_window_stats = sums
+        return
+    args = trainer.args
+    total, count = trainer.accelerator.reduce(sums, "sum").tolist()
+    trainer._entropy_window_stats, trainer._last_world_entropy = None, total / max(count, 1.0)
+    if trainer._last_world_entropy <= args.entropy_target:
+        trainer.entropy_coef = min(args.entropy_coef_max, trainer.entropy_coef + args.entropy_coef_delta)
+    else:
+        trainer.entropy_coef = max(args.entropy_coef_min, trainer.entropy_coef - args.entropy_coef_delta)

@@ -11,11 +11,10 @@ from torch import Tensor
 Pool = Callable[[Sequence[float]], float]
 
 
-class PendingMetrics:
-    """Every rank must add the same names in the same order."""
+class Metrics:
+    """Every rank must add the same names in the same order. `counted` says which of the values enter a metric."""
 
-    def __init__(self, mask: Tensor) -> None:
-        self._live = mask != 0
+    def __init__(self) -> None:
         self._pools: dict[str, Pool | None] = {}
         self._parts: list[Tensor] = []
 
@@ -29,27 +28,25 @@ class PendingMetrics:
         self._pools[name] = pool
         self._parts.append(value.detach())
 
-    def counted(self, values: Tensor) -> Tensor:
-        """What TRL averages over: the live tokens, or every sequence when there is one value a sequence."""
-        return torch.ones_like(values, dtype=torch.bool) if values.shape[1] == 1 else self._live
-
-    def mean(self, name: str, values: Tensor) -> None:
-        counted = self.counted(values)
+    def mean(self, name: str, values: Tensor, counted: Tensor) -> None:
         self.fraction(name, values.detach().where(counted, 0).sum(), counted.sum())
 
-    def sequence_extreme(self, name: str, flags: Tensor, pool: Pool) -> None:
-        """The `min` or `max` over sequences of the share of their tokens that is flagged."""
-        counted = self.counted(flags)
-        shares = (flags & counted).sum(-1) / counted.sum(-1)
-        self.per_rank(name, extreme(shares, counted.any(-1), pool, empty=math.nan), pool)
+    def mean_of_ranks(self, name: str, values: Tensor, counted: Tensor) -> None:
+        """Each rank weighs the same, however many values it has."""
+        self.per_rank(name, values.where(counted, 0).sum() / counted.sum().clamp(min=1))
 
-    def clip_ratios(self, clipped: Tensor, advantages: Tensor) -> None:
-        """TRL's five metrics under `clip_ratio/`."""
-        low, high = clipped & (advantages < 0), clipped & (advantages > 0)
-        for name, flags in (("low", low), ("high", high), ("region", low | high)):
-            self.mean(f"clip_ratio/{name}_mean", flags)
-        self.sequence_extreme("clip_ratio/low_min", low, min)
-        self.sequence_extreme("clip_ratio/high_max", high, max)
+    def extreme(self, name: str, values: Tensor, counted: Tensor, pool: Pool, empty: float = 0.0) -> None:
+        """`pool` is `min` or `max`. Indexing by `counted` would wait for the device."""
+        found = values.where(counted, torch.inf).amin() if pool is min else values.where(counted, -torch.inf).amax()
+        self.per_rank(name, found.where(counted.any(), empty), pool)
+
+    def clip_ratios(self, clipped: Tensor, advantages: Tensor, counted: Tensor) -> None:
+        """TRL's five metrics under `clip_ratio/`, from one row for each rollout."""
+        low, high = clipped & counted & (advantages < 0), clipped & counted & (advantages > 0)
+        for name, flags in (("low_mean", low), ("high_mean", high), ("region_mean", low | high)):
+            self.mean("clip_ratio/" + name, flags, counted)
+        for name, flags, pool in (("low_min", low, min), ("high_max", high, max)):
+            self.extreme("clip_ratio/" + name, flags.sum(1) / counted.sum(1), counted.any(1), pool, empty=math.nan)
 
     def pooled(self, accelerator: Any) -> dict[str, float]:
         local = torch.stack([part.to(accelerator.device, torch.float32) for part in self._parts])
@@ -62,13 +59,3 @@ class PendingMetrics:
                 numbers = [value for value in next(columns) if not math.isnan(value)]
                 metrics[name] = pool(numbers) if numbers else math.nan
         return metrics
-
-
-def extreme(values: Tensor, counted: Tensor, pool: Pool, empty: float = 0.0) -> Tensor:
-    """The `min` or `max` of the counted values. Indexing by `counted` would wait for the device."""
-    found = values.where(counted, torch.inf).amin() if pool is min else values.where(counted, -torch.inf).amax()
-    return found.where(counted.any(), empty)
-
-
-def average(values: Tensor, counted: Tensor) -> Tensor:
-    return values.where(counted, 0).sum() / counted.sum().clamp(min=1)

@@ -56,11 +56,14 @@ class Recording(TrainerCallback):
             "n_steps": [len(own) for own in turns],
         }
 
-    def add_rewards(self, step: int, by_function: Tensor, weights: Tensor) -> None:
-        """`by_function` is `[rollouts, functions]`, with NaN where a function gave no reward."""
-        by_function = by_function.cpu()
-        rewards = (by_function * weights).nansum(1).masked_fill(by_function.isnan().all(1), float("nan"))
+    def add_rewards(self, step: int, rewards: Tensor) -> None:
         self._recorder.record_episodes(step, rewards=rewards, **self._episodes)
+
+
+def total_rewards(by_function: Tensor, weights: Tensor) -> Tensor:
+    """`by_function` is `[rollouts, functions]`, with NaN where a function gave no reward. NaN if none gave one."""
+    by_function = by_function.cpu()
+    return (by_function * weights.cpu()).nansum(1).masked_fill(by_function.isnan().all(1), float("nan"))
 
 
 def _turns(token_ids: list[int], is_own: list[int] | None) -> list[list[int]]:

@@ -1,6 +1,8 @@
 import pytest
 from accelerate.state import AcceleratorState, GradientState
 
+pytest.register_assert_rewrite("tests.integrations.trl.support")
+
 
 @pytest.fixture(autouse=True)
 def _fresh_accelerate(monkeypatch):

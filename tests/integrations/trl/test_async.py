@@ -142,17 +142,17 @@ def test_a_truncated_sampler_with_the_same_weights_shows_no_drift(loss_type):
     assert 0 < line["grad_norm"] < float("inf")
 
 
-def test_a_truncated_sampler_without_candidates_is_named():
+@pytest.mark.parametrize("loss_type", ["dppo_tv", None])
+def test_a_truncated_sampler_without_candidates_is_refused(loss_type):
     bare = {"sampling_mask": np.zeros(0, dtype=np.int64)}
     samples = [
         dataclasses.replace(sample, **bare, sampling_mask_counts=0 * sample.sampling_mask_counts)
         for sample in rollouts(groups=4, noise=0, top_k=2)
     ]
-    with (
-        pytest.warns(UserWarning, match="top_k=2.*DPPO will mask"),
-        pytest.warns(UserWarning, match="Before the first"),
-    ):
-        trained(ours, samples, loss_type="dppo_tv", top_k=2, max_steps=1)
+    with pytest.raises(ValueError, match=r"reshaped by top_k=2, top_p=0\.9.*The loss is anchored on it"):
+        trained(ours, samples, loss_type=loss_type, top_k=2, top_p=0.9)
+    with pytest.warns(UserWarning, match="Before the first update"):
+        trained(ours, samples, loss_type=loss_type, max_steps=1)
 
 
 @pytest.mark.parametrize(
@@ -161,7 +161,8 @@ def test_a_truncated_sampler_without_candidates_is_named():
         ({"old_log_probs": np.zeros(1)}, "group 0 has 4 tokens in input_ids but 1 in old_log_probs"),
         ({"old_log_probs": np.full(4, 0.5)}, "0.5 in old_log_probs"),
         ({"sampling_mask": np.array([-1, -1])}, "at token 3, which is not among"),
-        ({"sampling_mask_counts": np.zeros(4, dtype=np.int64)}, "with all rollouts or with none"),
+        ({"sampling_mask_counts": np.zeros(4, int)}, "2 ids in sampling_mask but 0 by sampling_mask_counts"),
+        ({"sampling_mask_counts": np.zeros(4, int), "sampling_mask": np.zeros(0)}, "with all rollouts or with none"),
         ({"sampler_ids": np.zeros((4, 0))}, "dppo_top_k needs the sampler's top log-probs"),
     ],
 )

@@ -5,6 +5,7 @@ import importlib
 import inspect
 import json
 import math
+import pickle
 import sys
 import warnings
 from types import SimpleNamespace
@@ -13,7 +14,7 @@ import pytest
 import trl
 from transformers import HfArgumentParser
 
-from rlkernels.integrations.trl.scoring import SCORING_INPUTS
+from rlkernels.integrations.trl.micro_batch import SCORING_INPUTS
 from tests.integrations.trl.support import assert_close, make_trainer, micro_batch, ours, run_loss
 
 STOCK_CONFIG = SimpleNamespace(GRPOConfig=trl.GRPOConfig, GRPOTrainer=ours.GRPOTrainer)
@@ -148,6 +149,15 @@ def test_the_command_line_sets_our_options(tmp_path):
 def test_settings_with_a_path_can_be_written_as_json(tmp_path):
     args = ours.GRPOConfig(str(tmp_path), use_cpu=True, bf16=False, record_dir=tmp_path)
     assert json.loads(args.to_json_string())["record_dir"] == str(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("module", "name"), [("config", "GRPOConfig"), ("rloo", "RLOOConfig"), ("async_config", "AsyncGRPOConfig")]
+)
+def test_a_saved_config_loads_from_its_module(module, name, tmp_path):
+    saved = pickle.dumps(getattr(ours, name)(str(tmp_path), use_cpu=True, bf16=False, record_dir="run"), protocol=2)
+    assert f"rlkernels.integrations.trl.{module}\n{name}\n".encode() in saved
+    assert pickle.loads(saved).record_dir == "run"
 
 
 def test_the_trainer_shows_trls_signature():

@@ -89,13 +89,13 @@ def test_a_run_ends_at_stock_weights_with_stock_logs(config):
 def test_each_distinct_token_runs_once_and_a_group_without_advantage_has_no_graph(savings):
     config = {"num_generations": 4, "gradient_accumulation_steps": 2, "max_steps": 1, "savings": savings}
     trainer = make_trainer(ours, reward_funcs=lambda **_: [0.0] * 4 + [0.0, 1.0, 2.0, 4.0], **config)
-    with_graph, batches, compute_loss = [], [], trainer._score
+    with_graph, batches, regroup = [], [], trainer._regroup
 
-    def score(model, inputs):
-        batches.append(inputs)
-        return compute_loss(model, inputs)
+    def watched(inputs):
+        batches.append(regroup(inputs))
+        return batches[-1]
 
-    trainer._score = score
+    trainer._regroup = watched
     trainer.model.model.embed_tokens.register_forward_hook(
         lambda _, ids, output: with_graph.append(ids[0].numel() * output.requires_grad)
     )
@@ -151,6 +151,11 @@ def test_a_subclass_keeps_its_method_and_drift(bases, learning_rate):
     plain = trained(ours, **config)
     assert_close(run.model.state_dict(), plain.model.state_dict(), 1e-4)
     assert drift(run)[1] == pytest.approx(drift(plain)[1], rel=1e-3, abs=1e-5) != {}
+
+
+def test_a_truncated_sampler_shows_no_drift_because_it_is_not_the_anchor():
+    line = trained(ours, top_k=2, top_p=0.9, min_p=0.1, max_steps=1).state.log_history[0]
+    assert line["drift/policy_drift_abs_p_max"] < 1e-5 and line["drift/dppo_masked"] == 0
 
 
 def test_a_batch_that_a_subclass_made_without_old_logprobs_gets_no_false_drift():

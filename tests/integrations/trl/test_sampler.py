@@ -8,6 +8,7 @@ import pytest
 import torch
 import trl
 
+import rlkernels as rk
 from tests.integrations.trl.support import EOS, make_trainer, ours
 
 DPPO = {"loss_type": "dppo_tv", "max_steps": 1}
@@ -152,22 +153,41 @@ def test_top_k_dppo_gets_its_tokens_from_vllm(vllm, top_k):
     ("config", "named"),
     [
         ({"top_k": 2}, "top_k=2"),
-        ({"top_p": 0.9, "min_p": 0.1, "loss_type": "dapo"}, "top_p=0.9, min_p=0.1"),
+        ({"top_p": 0.9, "min_p": 0.1}, "top_p=0.9, min_p=0.1"),
         ({"repetition_penalty": 1.2}, "repetition_penalty=1.2"),
         ({"top_k": 2, "generation_kwargs": {"top_k": 0, "temperature": 0.5}}, "generation_kwargs['temperature']"),
         ({"generation_kwargs": {"suppress_tokens": [3], "num_beams": 1}}, "generation_kwargs['suppress_tokens']"),
     ],
     ids=str,
 )
-def test_without_candidates_one_warning_names_the_setting(config, named):
-    (message,) = train(rollout_func=top_k_rollouts(sampling_mask=None), max_steps=2, **config)[1]
+def test_without_candidates_dppo_is_refused_and_trls_loss_gets_one_warning(config, named):
+    config = {"rollout_func": top_k_rollouts(sampling_mask=None), "max_steps": 2, **config}
+    with pytest.raises(ValueError, match=f"reshaped by {re.escape(named)}, which.*The loss is anchored on it"):
+        train(**config)
+    (message,) = train(loss_type="dapo", **config)[1]
     assert f"reshaped by {named}, which" in message
+
+
+def test_an_objective_is_refused_where_the_sampler_is_its_anchor(vllm):
+    vllm["return_sampling_mask"] = False
+    config = {"loss_type": "dapo", "objective": rk.IPO(), "use_vllm": True, "vllm_mode": "server", "top_k": 2}
+    with pytest.raises(ValueError, match="reshaped by top_k=2"):
+        train(vllm_importance_sampling_correction=False, **config)
+    assert len(train(**config)[1]) == 1
+
+
+def test_candidates_that_stop_coming_are_refused():
+    def rollout_func(prompts, trainer):
+        return top_k_rollouts(**{"sampling_mask": None} if trainer.state.global_step else {})(prompts, trainer)
+
+    with pytest.raises(ValueError, match="reshaped by top_k=2"):
+        train(top_k=2, rollout_func=rollout_func, max_steps=2)
 
 
 @pytest.mark.parametrize(
     ("config", "server", "named"),
     [
-        ({"top_k": 2, "loss_type": "dapo"}, {}, "top_k=2"),
+        ({"generation_kwargs": {"top_k": 2}}, {}, "generation_kwargs['top_k']"),
         ({"top_k": 2}, {"return_sampling_mask": False}, "top_k=2"),
         ({"top_p": 0.9}, {"return_sampling_mask": False}, "top_p=0.9"),
         ({"top_k": 2, "generation_kwargs": {"presence_penalty": 1.0}}, {}, "generation_kwargs['presence_penalty']"),
@@ -176,10 +196,16 @@ def test_without_candidates_one_warning_names_the_setting(config, named):
     ],
     ids=str,
 )
-def test_what_vllm_cannot_replay_is_named(vllm, config, server, named):
+def test_what_vllm_cannot_replay_is_refused_by_name(vllm, config, server, named):
     vllm.update(server)
-    (message,) = train(use_vllm=True, vllm_mode="server", vllm_importance_sampling_correction=False, **config)[1]
-    assert f"reshaped by {named}" in message
+    with pytest.raises(ValueError, match=f"reshaped by {re.escape(named)}"):
+        train(use_vllm=True, vllm_mode="server", vllm_importance_sampling_correction=False, **config)
+
+
+def test_a_server_that_reports_raw_logprobs_may_truncate(vllm):
+    vllm.update(logprobs_mode="raw_logprobs", return_sampling_mask=False)
+    raw = top_k_rollouts(24, sampling_mask=None)
+    assert_no_drift(*train(use_vllm=True, vllm_mode="server", top_k=2, rollout_func=raw))
 
 
 def test_a_sampler_that_no_setting_describes_is_noticed_before_the_first_update():

@@ -7,7 +7,7 @@ import torch
 import trl
 from torch.utils.flop_counter import FlopCounterMode
 
-from rlkernels.integrations.trl.regrouping import _by_prompt
+from rlkernels.integrations.trl.savings import _by_prompt
 from tests.integrations.trl.support import (
     EOS,
     HOSTS,
@@ -108,7 +108,7 @@ def test_the_loss_is_handed_to_the_head(config, has_old, monkeypatch):
     trainer.args.savings = False
     expected = run_loss(trainer, inputs)
     trainer.args.savings = True
-    monkeypatch.delattr(ours.GRPOTrainer, "_score")
+    monkeypatch.delattr("rlkernels.integrations.trl.micro_batch.score")
     assert_close(run_loss(trainer, inputs), expected)
 
 
