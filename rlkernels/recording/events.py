@@ -74,7 +74,7 @@ def _read_rank(folder: Path, rank: int, log: RunLog) -> dict[int, Share]:
     n_unreadable = 0
     for record in read_records(path, MAX_LOG_BYTES) if path.exists() else ():
         try:
-            event = record.parse()
+            event = record.fields()
             stage = layout.stage_of(event)
             if stage == "update":
                 share = _share(event, rank, folder, arrays)

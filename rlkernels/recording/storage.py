@@ -9,10 +9,11 @@ import sys
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
+from typing import Any
 
 from rlkernels._checks import as_count
 from rlkernels._files.errors import printable
-from rlkernels._files.json_files import parse_object, split_records
+from rlkernels._files.json_files import parse_records
 from rlkernels._files.writing import replacing
 from rlkernels.recording import layout
 
@@ -20,6 +21,7 @@ ORIGINAL_LOG = "events.original.jsonl"
 # What `replacing` leaves if it is killed. Only an episode's name has a rank, since all ranks share a step's folder.
 _PARTIAL = re.compile(r"\.(?:rank([0-9]+)_.+\.|.+\.)?[0-9a-f]{32}\.partial")
 
+_Event = dict[str, Any]
 _log = logging.getLogger(__name__)
 
 
@@ -83,14 +85,8 @@ def set_aside_updates(folder: Path, first: int) -> None:
     """Moves a rank's updates from `first` on into a new folder, and leaves a log that UTF-8 lines can be added to."""
     log = folder / layout.EVENTS_FILE
     stored = log.read_bytes() if log.exists() else b""
-    # These errors give back the same bytes when the text is encoded.
-    records = [record.text for record in split_records(stored.decode(errors="surrogateescape"))]
-    encoding = json.detect_encoding(stored.ljust(4))
-    if is_foreign := not encoding.startswith("utf-8"):
-        # The log is UTF-16 or UTF-32, or damage to its first bytes makes it seem so. A record is whole in one reading.
-        records += [record.text for record in split_records(stored.decode(encoding, errors="replace"))]
-        records = [text for text in records if _event(text) is not None]
-    kept, moved = _divide(records, first)
+    kept, moved = _divide([record.value for record in parse_records(stored) if isinstance(record.value, dict)], first)
+    is_foreign = b"\0" in stored  # as in UTF-16 and UTF-32, or after a crash
     calls = [path for update, path in layout.numbered(folder, layout.CALL_FILE) if update >= first]
     if not (is_foreign or moved or calls):
         return
@@ -105,7 +101,9 @@ def set_aside_updates(folder: Path, first: int) -> None:
     for path in calls:
         path.replace(aside / path.name)
     if is_foreign:
-        _log.warning("The log was not UTF-8. Its readable records stay, and the original is in %s.", printable(aside))
+        _log.warning(
+            "The log was not UTF-8 text. Its readable records stay, and the original is in %s.", printable(aside)
+        )
     if moved or calls:
         _log.warning("Updates from %d on were recorded before. Those records are now in %s.", first, printable(aside))
 
@@ -129,29 +127,22 @@ def set_aside_episodes(directory: Path, first: int, rank: int, is_ours: Callable
     _log.warning("Steps from %d on were recorded before. Those episodes are now in %s.", first, printable(aside))
 
 
-def _divide(records: list[str], first: int) -> tuple[list[str], list[str]]:
-    """Those before the update `first`, and the rest. A record that is no update goes with the update before it."""
-    kept: list[str] = []
-    moved: list[str] = []
+def _divide(events: list[_Event], first: int) -> tuple[list[_Event], list[_Event]]:
+    """Those before the update `first`, and the rest. An event that is no update goes with the update before it."""
+    kept: list[_Event] = []
+    moved: list[_Event] = []
     side = kept
-    for text in records:
-        if (event := _event(text)) and layout.stage_of(event) == "update":
+    for event in events:
+        if layout.stage_of(event) == "update":
             with suppress(ValueError):
                 if (update := as_count("update", event.get("update"))) is not None:
                     side = kept if update < first else moved
-        side.append(text)
+        side.append(event)
     return kept, moved
 
 
-def _event(text: str) -> dict[str, object] | None:
-    try:
-        return parse_object(text)
-    except ValueError:
-        return None
-
-
-def _joined(records: list[str]) -> bytes:
-    return "".join(text if text[-1] in "\r\n" else text + "\n" for text in records).encode(errors="surrogateescape")
+def _joined(events: list[_Event]) -> bytes:
+    return "".join(json.dumps(event) + "\n" for event in events).encode()
 
 
 def _write(path: Path, data: bytes) -> None:

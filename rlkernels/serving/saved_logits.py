@@ -37,7 +37,7 @@ def _read_json(path: Path, labels: Sequence[str]) -> tuple[np.ndarray, np.ndarra
     logits, targets = array("d"), array("q")
     for record in read_records(path, MAX_FILE_BYTES):
         with naming(f"{path}: {record.place}"):
-            example = record.parse()
+            example = record.fields()
             row = finite_numbers("logits", example.get("logits"))
             if len(row) != len(labels):
                 raise ValueError(f"logits has length {len(row)}, but there are {len(labels)} labels")

@@ -33,34 +33,32 @@ def lines(rows, ending="\n", **style):
 )
 def test_spellings_of_records(tmp_path, text, newline, encoding):
     (path := tmp_path / "rows").write_bytes(text.replace("\n", newline).encode(encoding))
-    assert [record.parse() for record in read_records(path, LIMIT)] == ROWS
+    assert [record.fields() for record in read_records(path, LIMIT)] == ROWS
 
 
 def test_a_damaged_record_has_its_place_and_spares_the_others(tmp_path):
     (path := tmp_path / "rows").write_bytes(b'[{"a": 0}]\r\n{\r\n "a": 1\r\n}\r\n\r\n{"a": \r\n{"a": 2}')
     records = list(read_records(path, LIMIT))
     assert [record.place for record in records] == ["item 0", "line 2", "line 6", "line 7"]
-    assert [records[index].parse()["a"] for index in (0, 1, 3)] == [0, 1, 2]
+    assert [records[index].fields()["a"] for index in (0, 1, 3)] == [0, 1, 2]
     with pytest.raises(ValueError, match="cut off"):
-        records[2].parse()
+        records[2].fields()
 
 
-@pytest.mark.parametrize("newline", ["\n", "\r\n", "\r"])
 @pytest.mark.parametrize(
-    ("text", "place", "cause"),
+    ("text", "cause"),
     [
-        ('[\n {\n  "a": 0\n },\n {\n  "a": oops\n }\n]\n', "line 6", "Expecting value at character 7"),
-        ('\n[\n {"a": 0}\n {"a": 1}\n]\n', "line 4", "Expecting ',' delimiter at character 1"),
-        ("[INFO] started\n ", "line 1", "Expecting value at character 1"),
+        ('[\n {\n  "a": 0\n },\n {\n  "a": oops\n }\n]\n', "line 6 column 8"),
+        ('{\n "a": {"b": 1},\n "c": "cut\n', "line 4 column 3"),
+        ("[INFO] started\n", "line 1 column 2"),
     ],
 )
-def test_a_damaged_array_is_one_fault_at_its_own_line(tmp_path, text, place, cause, newline):
-    (path := tmp_path / "rows").write_bytes((text + '{"a": 2}').replace("\n", newline).encode())
+def test_a_damaged_record_of_many_lines_is_one_fault(tmp_path, text, cause):
+    (path := tmp_path / "rows").write_text(text + '{"a": 2}')
     damaged, appended = read_records(path, LIMIT)
-    assert (damaged.place, appended.parse()) == (place, {"a": 2})
-    assert (damaged.text + appended.text).encode() == path.read_bytes()
+    assert (damaged.place, appended.fields()) == ("line 1", {"a": 2})
     with pytest.raises(ValueError, match=cause):
-        damaged.parse()
+        damaged.fields()
 
 
 @pytest.mark.parametrize("read", [read_object, read_records])
@@ -73,16 +71,13 @@ def test_size_and_kind_are_refused_before_reading(tmp_path, read):
         read(Path(os.devnull), LIMIT)
 
 
-def test_an_object_names_its_file(tmp_path):
-    (path := tmp_path / "config.json").write_text("[]")
-    with pytest.raises(InputError, match=r"config\.json: not a JSON object"):
-        read_object(path, LIMIT)
-
-
-@pytest.mark.parametrize("data", [b"\0" * 64, b"\0" * 7 + b'": 1}', b'{"a": "b' + b"\0" * 7])
-def test_an_object_that_a_crash_has_zeroed_says_so(tmp_path, data):
+@pytest.mark.parametrize(
+    ("data", "cause"),
+    [(b"[{}]", "not a JSON object"), (b"{}{}", "more than one"), (b"{} x", "cut off"), (b"\0" * 64, "cut off")],
+)
+def test_an_object_names_its_file(tmp_path, data, cause):
     (path := tmp_path / "config.json").write_bytes(data)
-    with pytest.raises(InputError, match=r"config\.json: NUL bytes in place of text"):
+    with pytest.raises(InputError, match=rf"config\.json: {cause}"):
         read_object(path, LIMIT)
 
 

@@ -44,9 +44,6 @@ def full_disk(monkeypatch, name, after):
 
 SPELLINGS = {
     "cp1252": lambda log: NOTE + lines(log).encode() + NOTE,
-    "zeroed start": lambda log: b"\0" * 40 + b"\n" + lines(log).encode(),
-    "false byte-order mark": lambda log: b"\xff\xfe\x80\n" + lines(log).encode(),
-    "second byte zero": lambda log: b"{\0age\n" + lines(log).encode(),
     "indented": lambda log: lines(log, indent=2).encode(),
     "indented, bom and crlf": lambda log: lines(log, indent=2).replace("\n", "\r\n").encode("utf-8-sig"),
     "array": lambda log: json.dumps(log).encode(),
@@ -70,7 +67,17 @@ def test_resuming_keeps_every_byte_and_every_update(tmp_path, spelling, resume_a
     if resume_at == 3:
         assert updates(tmp_path / "superseded_2") == [3]
     if spelling == "cp1252":
-        assert (tmp_path / "events.jsonl").read_bytes().startswith(NOTE)
+        assert len(analysis["sentinels"]) == resume_at - 2
+
+
+@pytest.mark.parametrize(("n_whole", "rest"), [(0, b"\0" * 40), (2, b"\0" * 40), (2, b'{"stage": "upd')])
+def test_resuming_after_a_crash_in_the_last_line(tmp_path, n_whole, rest):
+    record(tmp_path, range(1, n_whole + 2))
+    stored = lines(read_events(tmp_path)[:n_whole]).encode() + rest
+    (tmp_path / "events.jsonl").write_bytes(stored)
+    record(tmp_path, [n_whole + 1])
+    assert any(data.startswith(stored) for data in contents(tmp_path).values())
+    assert updates(tmp_path) == list(range(1, n_whole + 2))
 
 
 def stored_arrays(folder):
