@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
 from fractions import Fraction
 from typing import Any
 
@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from rlkernels._checks import brief, check_number, checked_count, finite_number
-from rlkernels.serving.files import check_format
+from rlkernels._files.json_files import check_version
 
 UNSURE = "unsure"
 TEMPERATURE_RANGE = (0.01, 1000.0)
@@ -120,7 +120,10 @@ class ConformalCalibrator:
 
     @classmethod
     def from_dict(cls, values: Mapping[str, Any]) -> "ConformalCalibrator":
-        check_format(values, _VERSION, ("labels", "temperature", "q_hat", "fallback_to_top", "alpha"))
+        check_version(values, "version", _VERSION)
+        known = ["version", *(setting.name for setting in fields(cls))]
+        if unknown := [key for key in values if key not in known]:
+            raise ValueError(f"unknown key {brief(unknown[0])}; the keys are {', '.join(known)}")
         fallback_to_top, alpha = values.get("fallback_to_top"), values.get("alpha")
         return cls(
             checked_labels(values.get("labels")),

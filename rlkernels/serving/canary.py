@@ -7,14 +7,14 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor
 
-from rlkernels._checks import check_choice, check_number, finite_number, finite_numbers
+from rlkernels._checks import check_choice, check_number
 from rlkernels._files.errors import InputError, naming
+from rlkernels._files.json_files import check_version
 from rlkernels._files.writing import write_object
 from rlkernels.ops.head.topk_divergence import topk_divergence
 from rlkernels.serving import files
-from rlkernels.serving.request import unwrap
+from rlkernels.serving.schemas import Canary, unwrap, validate
 
-DEFAULT_DELTA = 1e-3
 _VERSION = 1
 
 
@@ -29,11 +29,12 @@ class Task(Protocol):
 
 
 def record(path: Path, task: Task, requests: Iterable[Any], delta: float, metric: str) -> None:
-    _check_settings(delta, metric)
+    check_number("delta", delta, finite=True)
+    check_choice("metric", metric, ("tv", "kl"))
     cases = []
     for index, request in enumerate(requests):
         with naming(f"requests[{index}]"):
-            inputs = unwrap(request, task.shared_numbers).inputs
+            inputs, _ = unwrap(request, task.shared_numbers)
             cases.append({"request": inputs, task.canary_key: _answer(task, inputs)})
     if not cases:
         raise ValueError("requests is empty")
@@ -42,26 +43,18 @@ def record(path: Path, task: Task, requests: Iterable[Any], delta: float, metric
 
 def replay(path: Path, task: Task) -> None:
     """Raises unless the model answers every case within the file's δ."""
-    canary = files.read_object(path)
+    values = files.read_object(path)
     with naming(path):
-        files.check_format(canary, _VERSION, ("metric", "delta", "cases"))
-        delta, metric = finite_number("delta", canary.get("delta")), canary.get("metric") or "tv"
-        _check_settings(delta, metric)
-        if not isinstance(cases := canary.get("cases"), list) or not cases:
-            raise ValueError("cases must be a list of one or more cases")
-    for index, case in enumerate(cases):
+        check_version(values, "version", _VERSION)
+        canary = validate(Canary, values, whole="the file")
+    for index, case in enumerate(canary.cases):
         with naming(f"{path}: cases[{index}]"):
-            divergence = _divergence(task, case, metric)
-        if not divergence <= delta:
+            divergence = _divergence(task, case.request, getattr(case, task.canary_key), canary.metric)
+        if not divergence <= canary.delta:
             raise InputError(
-                f"{path}: the model has drifted: cases[{index}] diverges by {divergence:.3g} ({metric}), "
-                f"and delta is {delta:g}. Check the checkpoint and the dtype"
+                f"{path}: the model has drifted: cases[{index}] diverges by {divergence:.3g} ({canary.metric}), "
+                f"and delta is {canary.delta:g}. Check the checkpoint and the dtype"
             )
-
-
-def _check_settings(delta: float, metric: str) -> None:
-    check_number("delta", delta, finite=True)
-    check_choice("metric", metric, ("tv", "kl"))
 
 
 def _answer(task: Task, inputs: Any) -> list[float]:
@@ -70,12 +63,11 @@ def _answer(task: Task, inputs: Any) -> list[float]:
     return task(inputs)[task.canary_key]
 
 
-def _divergence(task: Task, case: object, metric: str) -> float:
+def _divergence(task: Task, request: Any, reference: list[float] | None, metric: str) -> float:
     key = task.canary_key
-    if not isinstance(case, dict) or not {"request", key} <= set(case):
-        raise ValueError(f"must be an object with request and {key}")
-    reference = finite_numbers(key, case[key])
-    served = _answer(task, unwrap(case["request"], task.shared_numbers).inputs)
+    if reference is None:
+        raise ValueError(f"{key} is missing")
+    served = _answer(task, unwrap(request, task.shared_numbers)[0])
     if len(reference) != len(served):
         raise ValueError(f"{key} has length {len(reference)}, but the model gives {len(served)}")
     new, old = (task.as_topk_logprobs(torch.tensor(values, dtype=torch.float64)) for values in (served, reference))

@@ -1,7 +1,7 @@
 """The JSON files that lie beside a model's weights."""
 
 import textwrap
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -35,13 +35,6 @@ def summary(error: Exception) -> str:
 
 def read_object(path: Path) -> dict[str, Any]:
     return json_files.read_object(path, MAX_FILE_BYTES)
-
-
-def check_format(values: Mapping[str, Any], version: int, known: Collection[str]) -> None:
-    json_files.check_version(values, "version", version)
-    for key in values:
-        if key != "version" and key not in known:
-            raise ValueError(f"unknown key {brief(key)}; the keys are version, {', '.join(known)}")
 
 
 def configured_labels(folder: Path) -> list[str] | None:

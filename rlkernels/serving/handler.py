@@ -3,6 +3,7 @@
 import os
 import threading
 from collections.abc import Callable, Iterable, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -14,9 +15,8 @@ from rlkernels._files.extras import require
 from rlkernels._files.paths import user_path
 from rlkernels.serving import checkpoint, files
 from rlkernels.serving.calibration import ConformalCalibrator, checked_labels
-from rlkernels.serving.canary import DEFAULT_DELTA, Task, record, replay
 from rlkernels.serving.language_model import LanguageModel
-from rlkernels.serving.request import DEFAULT_MAX_ITEMS, DEFAULT_MAX_REQUEST_TOKENS, BadRequest, unwrap
+from rlkernels.serving.request import DEFAULT_MAX_ITEMS, DEFAULT_MAX_REQUEST_TOKENS, BadRequest
 from rlkernels.serving.tokenizer import TextTokenizer
 
 _Path = str | os.PathLike[str]
@@ -65,6 +65,8 @@ class EndpointHandler:
     ) -> None:
         # The tasks' schemas need pydantic. Calibration and the other commands import this package without it.
         require("pydantic")
+        from rlkernels.serving.canary import Task, replay
+        from rlkernels.serving.schemas import unwrap
         from rlkernels.serving.score import Score
         from rlkernels.serving.verify import Verify, classifier_logits
 
@@ -107,6 +109,7 @@ class EndpointHandler:
             identity = {"model": name, "weights_sha256": digest}
             self._task = Verify(identity, logits_fn, tokenizer, self._max_tokens, labels, calibrator)
 
+        self._unwrap = partial(unwrap, shared_numbers=self._task.shared_numbers)
         # Neither a fast tokenizer nor every model may be called from two threads at once.
         self._lock = threading.Lock()
         if canary := _given_or_found(canary, folder / files.CANARY_FILE):
@@ -134,7 +137,7 @@ class EndpointHandler:
         Any other entry has no effect, and the reply names it in a list called `ignored`.
         """
         try:
-            inputs, ignored = unwrap(data, self._task.shared_numbers)
+            inputs, ignored = self._unwrap(data)
             with self._lock, torch.inference_mode():
                 reply = self._task(inputs)
         except BadRequest as error:
@@ -144,9 +147,7 @@ class EndpointHandler:
                 item["ignored"] = ignored
         return reply
 
-    def write_canary(
-        self, path: _Path, requests: Iterable[Any], *, delta: float = DEFAULT_DELTA, metric: str = "tv"
-    ) -> None:
+    def write_canary(self, path: _Path, requests: Iterable[Any], *, delta: float = 1e-3, metric: str = "tv") -> None:
         """Saves this model's answers, which later start-ups must reproduce. To accept new weights, delete the file.
 
         Args:
@@ -158,6 +159,8 @@ class EndpointHandler:
                 16-bit dtype may need a larger value on other hardware.
             metric: `"tv"` or `"kl"`.
         """
+        from rlkernels.serving.canary import record
+
         with self._lock, torch.inference_mode():
             record(user_path(path), self._task, requests, delta, metric)
 

@@ -1,20 +1,15 @@
-"""A request's envelope, its limits, and the error that a client gets. The fields inside are in schemas.py."""
+"""A request's limits, and the error that a client gets. Its fields are in schemas.py."""
 
 import json
-import reprlib
-from collections.abc import Collection, Iterable
+from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
 DEFAULT_CLIENT_TIMEOUT = 30
 DEFAULT_MAX_ITEMS = 256
 DEFAULT_MAX_REQUEST_TOKENS = 131_072
 # Prose has about 4. Characters are counted first, because tokenising a huge text takes seconds and gigabytes.
 _CHARACTERS_PER_TOKEN, _LEAST_CHARACTERS = 16, 65_536
-# Hugging Face's clients address these to the platform, and not to the model.
-_PLATFORM_OPTIONS = ("wait_for_model", "use_cache", "use_gpu", "dont_load_model")
-_MOST_IGNORED = 16
-_KINDS = {type(None): "null", bool: "a boolean", str: "a string", list: "a list", dict: "an object"}
 
 
 class BadRequest(ValueError):
@@ -37,11 +32,6 @@ class TokenLimit:
             )
 
 
-class Unwrapped(NamedTuple):
-    inputs: Any
-    ignored: list[str]  # the parameters and options that mean nothing to the task
-
-
 def parse_json(name: str, text: str | bytes) -> Any:
     try:
         return json.loads(text)
@@ -49,45 +39,3 @@ def parse_json(name: str, text: str | bytes) -> Any:
         raise BadRequest(f"{name} is nested too deeply") from None
     except ValueError as error:
         raise BadRequest(f"{name} is not valid JSON: {error}") from None
-
-
-def unwrap(request: object, shared_numbers: Collection[str]) -> Unwrapped:
-    """The inputs, which come bare or under `inputs`, as they are or as a JSON string.
-
-    A field in `shared_numbers` may come in `parameters`, and then goes into each item that lacks it.
-    """
-    if isinstance(request, str | bytes):
-        request = parse_json("the request", request)
-    if not isinstance(request, dict) or "inputs" not in request:
-        return Unwrapped(request, [])
-    for key in request:
-        if key not in ("inputs", "parameters", "options"):
-            raise BadRequest(f"{reprlib.repr(key)} is not read beside inputs; every field goes inside it")
-    inputs, parameters, options = request["inputs"], _settings(request, "parameters"), _settings(request, "options")
-    if isinstance(inputs, str):
-        inputs = parse_json("inputs", inputs)
-    for key in parameters.keys() & shared_numbers:
-        value = parameters.pop(key)
-        if isinstance(value, str):  # as a query string gives it
-            value = parse_json(f"parameters.{key}", value)
-        inputs = [_filled(x, key, value) for x in inputs] if isinstance(inputs, list) else _filled(inputs, key, value)
-    ignored = [key for key in {**parameters, **options} if key not in _PLATFORM_OPTIONS]
-    return Unwrapped(inputs, [str(key)[:64] for key in ignored[:_MOST_IGNORED]])
-
-
-def kind_of(value: object) -> str:
-    """Quotes numbers only: anything else may be huge."""
-    if type(value) in (int, float):
-        return reprlib.repr(value)
-    return _KINDS.get(type(value), type(value).__name__)
-
-
-def _settings(request: dict[str, Any], name: str) -> dict[str, Any]:
-    settings = request.get(name)
-    if not isinstance(settings, dict | None):
-        raise BadRequest(f"{name} must be an object; got {kind_of(settings)}")
-    return {key: value for key, value in (settings or {}).items() if value is not None}
-
-
-def _filled(item: Any, key: str, value: object) -> Any:
-    return {**item, key: value} if isinstance(item, dict) and item.get(key) is None else item

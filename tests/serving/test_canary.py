@@ -20,7 +20,7 @@ def test_a_wrong_dtype_or_checkpoint_stops_the_start(folder, verifier):
 
 @pytest.mark.parametrize(("metric", "divergence"), [("tv", 0.25), ("kl", 0.1308120)])
 def test_either_side_of_delta(tmp_path, metric, divergence):
-    case = {"request": REQUEST, "logits": torch.tensor([0.75, 0.25]).log().tolist()}
+    case = {"request": REQUEST, "logits": torch.tensor([0.75, 0.25]).log().tolist(), "note": "a user's own"}
     options = {"logits_fn": lambda _: [3, 3], "labels": ["no", "yes"]}
     edit_json(tmp_path / "canary.json", version=1, metric=metric, delta=divergence + 1e-5, cases=[case])
     EndpointHandler(tmp_path, **options)
@@ -40,10 +40,10 @@ def test_a_language_model_has_a_canary_too(tmp_path, lm_folder, scorer):
     ("change", "message"),
     [
         ({"version": 2}, "a newer rlkernels"),
-        ({"delta": None}, "delta must be a finite number"),
+        ({"delta": None}, "delta is missing"),
         ({"metric": "js"}, "metric"),
-        ({"cases": []}, "one or more cases"),
-        ({"cases": [{"request": REQUEST}]}, "request and logits"),
+        ({"cases": []}, "cases is empty"),
+        ({"cases": [{"request": REQUEST}]}, "logits is missing"),
         ({"cases": [{"request": {}, "logits": [0, 0, 0]}]}, r"cases\[0\]: policy is missing"),
         ({"cases": [{"request": REQUEST, "logits": [0, 0]}]}, "length 2, but the model gives 3"),
     ],

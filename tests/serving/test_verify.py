@@ -61,7 +61,7 @@ def test_forms_of_a_request(verifier):
         ({**REQUEST, "policy": 5}, "policy must be a string; got 5"),
         ({**REQUEST, "claim": "a\ud800"}, "claim has half a surrogate pair"),
         ({**REQUEST, "clam": "a"}, "unknown field 'clam'"),
-        ({"inputs": REQUEST, "claim": "a"}, "'claim' is not read beside inputs"),
+        ({"inputs": REQUEST, "claim": "a"}, "the request has the unknown field 'claim'; it takes inputs"),
         ({"inputs": REQUEST, "options": [1]}, "options must be an object; got a list"),
         ({**REQUEST, "claim": None}, "claim is missing"),
         ({**REQUEST, "claim": b"a"}, "claim must be a string; got bytes"),
