@@ -39,7 +39,8 @@ def make_loss(
         logprobs: the sampler's log-probs.
         advantages: one value for each token, or a single value.
         mask: optional. It is non-zero at the tokens to train on. Without it, those are left out whose log-prob and
-            advantage are both 0, as at a prompt or a tool's reply.
+            advantage are both 0, as at a prompt or a tool's reply. A datum is refused if it would then train its
+            prompt, or a token that Tinker's `weights` leave out.
         old_logprobs: optional, and read only with a correction. These are the trainer's log-probs before the first
             update on these rollouts, from `training_client.forward`. Without them the current log-probs take their
             place, so the ratio is 1 and no trust region can act.
@@ -179,13 +180,17 @@ class _Packed:
         inputs = self.data[index].loss_fn_inputs
         if "mask" in inputs:
             return self._read(index, "mask") != 0
-        sampled, advantages = self._read(index, "logprobs") != 0, self._read(index, "advantages", may_be_single=True)
-        if len(sampled) > inputs["advantages"].to_torch().numel() and advantages[0] != 0 and not sampled[0]:
+        sampled = self._read(index, "logprobs") != 0
+        trained = self._read(index, "advantages", may_be_single=True) != 0
+        if (trained & ~sampled)[:1].any():
             raise ValueError(
-                f"data[{index}] starts with a log-prob of 0, as a prompt does, and its single advantage would train "
-                "that prompt; give it a mask, or an advantage for each token with 0 at the prompt"
+                f"data[{index}] starts with a log-prob of 0, as a prompt does, and its advantage would train that "
+                "prompt; give it a mask, or an advantage for each token with 0 at the prompt"
             )
-        return sampled | (advantages != 0)
+        weighted = self._read(index, "weights", may_be_single=True) != 0 if "weights" in inputs else trained
+        if weighted.any() and (trained & ~weighted).any():  # all zeros are a placeholder for the forward pass
+            raise ValueError(f"data[{index}] has an advantage where its weights are 0; weights are no mask, so add one")
+        return sampled | trained
 
     def _read(self, index: int, key: str, may_be_single: bool = False) -> Tensor:
         """Checks each length here: once packed, errors in two data could cancel out and shift the tokens between."""

@@ -263,6 +263,8 @@ def test_masks_and_the_form_of_advantages_may_differ_between_data():
     [
         ({"logprobs": [-1.0] * 3}, r"data\[1\].loss_fn_inputs\['advantages'\] is missing.*'logprobs'"),
         ({"logprobs": [0.0, -1.0, -1.0], "advantages": [1.0]}, r"data\[1\].*would train that prompt"),
+        ({"logprobs": [0.0, -1.0, -1.0], "advantages": [1.0] * 3}, r"data\[1\].*would train that prompt"),
+        ({"logprobs": [-1.0] * 3, "advantages": [1.0], "weights": [0.0, 1.0, 1.0]}, r"data\[1\].*weights are 0"),
         ({"logprobs": [-1.0] * 4, "advantages": [1.0] * 3}, r"data\[1\].*'logprobs'.*\[3\]; got \[4\]"),
         ({"logprobs": [-1.0] * 3, "advantages": [1.0] * 2}, r"data\[1\].*'advantages'.*\[3\]; got \[2\]"),
         ({"logprobs": [-1.0] * 3, "advantages": [1.0], "mask": torch.ones(1)}, r"data\[1\].*'mask'"),
