@@ -222,7 +222,7 @@ def _show_checks(console: Console, checks: list[Check]) -> None:
         measured = number(check.measured, "," if isinstance(check.measured, int) else ".4g")
         table.add_row(check.label, measured, check.required, _VERDICTS[check.passed])
     if all(applied):
-        verdict = Text("The trust region acted: no check failed.", "green")
+        verdict = Text("The trust region acted.", "green")
     else:
         verdict = Text(f"{applied.count(False)} of {len(applied)} checks failed.", "bold red")
     section(console, title, table, verdict)

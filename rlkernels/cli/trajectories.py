@@ -6,8 +6,8 @@ of episodes with the symptom, in percentage points.
 
   symptom          limit  the message
   repetitive       10     ends in a loop: zlib compresses its last 1,000
-                          characters or its last half to under 12%, or to
-                          under both 45% and 55 bytes
+                          characters, or its last half but at least 32, to
+                          under 12%, or to under both 45% and 55 bytes
   tool_call        10     has "tool_call", in upper or lower case
   truncated_think  5      has <think> and no </think>
   endoftext        2      has <|endoftext|>

@@ -10,6 +10,7 @@ SHORT_MESSAGE = 50
 EMPTY_ANSWER = 10
 # A loop compresses to under this share of its bytes. Prose and code keep a third or more.
 LOOP_SHARE, LOOP_TAIL = 0.12, 1000
+LEAST_LOOP_TAIL = 32  # or the digits of 0.333333333333 would be a loop
 # A short text has little to refer back to: its loops compress less, and its prose hardly at all.
 SHORT_LOOP_BYTES, SHORT_LOOP_SHARE = 55, 0.45
 # Garbage shares under a fifth of its words with the messages before it. Answers in any language share more.
@@ -73,7 +74,8 @@ def is_garbled(words: set[str], neighbours: Sequence[set[str]]) -> bool:
 
 def _ends_in_a_loop(text: str) -> bool:
     """Compression needs no tokenizer and no spaces between words, and finds a loop of any short period."""
-    tails = (tail.encode(errors="replace") for tail in {text[-LOOP_TAIL:], text[len(text) // 2 :][-LOOP_TAIL:]})
+    lengths = {LOOP_TAIL, min(max(len(text) - len(text) // 2, LEAST_LOOP_TAIL), LOOP_TAIL)}
+    tails = (text[-length:].encode(errors="replace") for length in lengths)
     return any(
         len(zlib.compress(tail, wbits=-12))
         < max(LOOP_SHARE * len(tail), min(SHORT_LOOP_SHARE * len(tail), SHORT_LOOP_BYTES))

@@ -62,7 +62,7 @@ def test_drift(command, tmp_path):
     assert {
         "2 8 3,690 8.24% 23.66% 149 155 0.1674 0.678",
         "2 0.05 842 22.82% 26.12% 372 470",
-        "The trust region acted: no check failed.",
+        "The trust region acted.",
     } <= set(rows(output))
 
 

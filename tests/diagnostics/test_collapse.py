@@ -140,9 +140,10 @@ def test_runs_whose_steps_scatter(curve, expected):
         (ANSWER + " the" * 20, True),
         (ANSWER, False),
         ("<answer>1000</answer>", False),
+        ("The answer is 0.33333333333333", False),
         ("", False),
     ],
-    ids=range(13),
+    ids=range(14),
 )
 def test_loops(message, loops):
     assert ("repetitive" in find_marks(Episode(message, message, None, None, None), ())) == loops
