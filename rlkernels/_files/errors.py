@@ -1,6 +1,9 @@
+"""The error that a user can correct, and the phrases that messages share."""
+
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from itertools import groupby
 
 
 class InputError(ValueError):
@@ -21,3 +24,13 @@ def printable(text: object) -> str:
     encoding = getattr(sys.stdout, "encoding", None) or "utf-8"
     visible = "".join(char if char.isprintable() else ascii(char)[1:-1] for char in str(text))
     return visible.encode(encoding, "backslashreplace").decode(encoding)
+
+
+def ranges(numbers: Iterable[int]) -> str:
+    """Rising numbers as "1-4, 7, 9-10"."""
+    runs = ([number for _, number in run] for _, run in groupby(enumerate(numbers), lambda pair: pair[1] - pair[0]))
+    return ", ".join(f"{run[0]}-{run[-1]}" if len(run) > 1 else str(run[0]) for run in runs)
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"

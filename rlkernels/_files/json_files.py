@@ -1,4 +1,4 @@
-"""Reads JSON and JSON Lines as editors and other programs save them."""
+"""Reads JSON and JSON Lines as editors and other programs save them, and writes JSON."""
 
 import io
 import json
@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 from rlkernels._checks import as_count, brief
 from rlkernels._files.errors import InputError, naming
-from rlkernels._files.paths import file_size
+from rlkernels._files.paths import file_size, replacing
 
 # Not strict: a raw tab or line break inside a string is read as itself.
 _DECODER = json.JSONDecoder(strict=False)
@@ -101,3 +101,9 @@ def strict_json(value: Any) -> Any:
     if isinstance(value, list):
         return [strict_json(item) for item in value]
     return None if isinstance(value, float) and not math.isfinite(value) else value
+
+
+def write_object(path: Path, values: Mapping[str, Any]) -> None:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with replacing(path) as stream:
+        stream.write(json.dumps(values, indent=1, allow_nan=False).encode() + b"\n")

@@ -5,15 +5,14 @@ from pathlib import Path
 
 import torch
 
-from rlkernels.audit import cases, rollout_cases, vocab_cases  # noqa: F401 (they fill CASES)
+from rlkernels.audit import cases, vocab_cases  # noqa: F401 (they fill CASES)
 from rlkernels.audit.batches import forced_batch, generated_batch, in_standard_form
 from rlkernels.audit.calls import Call, leaf
 from rlkernels.audit.forced_cases import FORCED_CASES
 from rlkernels.audit.promises import SAME_BITS, Judges
 from rlkernels.audit.registry import CASES, Case
 from rlkernels.audit.report import AuditReport, Mismatch, OpReport, TargetReport
-from rlkernels.audit.speed import speedup
-from rlkernels.audit.targets import REFERENCE, Target, find_targets
+from rlkernels.audit.targets import REFERENCE, Target, find_targets, speedup
 from rlkernels.objectives import DPPO
 from rlkernels.ops.tokens.policy_loss import policy_loss
 from rlkernels.recording.batches import Batch, load_batch

@@ -56,13 +56,14 @@ from pathlib import Path
 
 from rich.table import Column, Table
 
-from rlkernels._files.errors import InputError, printable
+from rlkernels._files.errors import InputError, counted, printable
+from rlkernels._files.paths import user_path
+from rlkernels.audit.loss_audit import audit_losses
 from rlkernels.audit.replay import audit
 from rlkernels.audit.report import AuditReport, Mismatch, TargetReport
-from rlkernels.audit.speed import SHAPE
+from rlkernels.audit.targets import SPEED_SHAPE
 from rlkernels.audit.user_objective import objective_case
-from rlkernels.cli.loss_audit import report_losses
-from rlkernels.cli.terminal import make_console
+from rlkernels.cli.terminal import make_console, make_table, section
 
 _MISMATCHES_SHOWN = 10
 
@@ -92,7 +93,7 @@ def run(arguments: argparse.Namespace) -> int:
     if arguments.losses is not None:
         if arguments.batches:
             raise InputError("--losses runs the forced cases only; audit saved batches in a separate command")
-        return report_losses(arguments.losses, arguments.json)
+        return _report_losses(arguments.losses, arguments.json)
     if arguments.objective is None:
         report = audit(arguments.batches, _announce)
     else:
@@ -138,7 +139,7 @@ def _ops_table(report: AuditReport) -> Table:
 
 def _targets_table(report: AuditReport) -> Table:
     numbers = (Column(title, justify="right") for title in ("Values compared", "Bits that differ", "Speed-up"))
-    caption = f"Speed-up: DPPO forward and backward at {SHAPE[0]}×{SHAPE[1]:,}, over plain torch."
+    caption = f"Speed-up: DPPO forward and backward at {SPEED_SHAPE[0]}×{SPEED_SHAPE[1]:,}, over plain torch."
     table = Table("Backend", "Instruction set", *numbers, caption=caption, caption_justify="left")
     for target in report.targets:
         speedup = "-" if target.speedup is None else f"{target.speedup:.1f}×"
@@ -153,3 +154,20 @@ def _verdict(report: AuditReport) -> str:
     if not report.targets:
         return "FAILED: there is no kernel to audit"
     return "FAILED: the kernels for this machine's GPU cannot be loaded" if report.gpu_without_kernels else "FAILED"
+
+
+def _report_losses(path: Path, as_json: bool) -> int:
+    result = audit_losses(user_path(path))
+    if as_json:
+        print(json.dumps(result.to_dict(), indent=1, allow_nan=False))
+        return 1 if result.disagreements else 0
+    tables: dict[str, Table] = {}
+    for found in result.disagreements:
+        table = tables.setdefault(found.kind, make_table("case", "call and quantity", "expected", "got", left=(0, 1)))
+        got = printable(found.got) if isinstance(found.got, str) else f"{found.got:.6g}"
+        table.add_row(found.case, f"{found.call}: {found.quantity}", f"{found.expected:.6g}", got)
+    for kind, table in tables.items():
+        section(make_console(), kind.capitalize(), table)
+    outcome = counted(len(result.disagreements), "disagreement") if tables else "no disagreement"
+    print(f"{printable(path)}: {outcome} in {counted(result.n_checks, 'check')}")
+    return 1 if result.disagreements else 0

@@ -26,12 +26,11 @@ from pathlib import Path
 
 import torch
 
-from rlkernels._files.errors import InputError
+from rlkernels._files.errors import InputError, counted
+from rlkernels._files.json_files import write_object
 from rlkernels._files.paths import user_path
-from rlkernels._files.wording import counted
-from rlkernels._files.writing import write_object
 from rlkernels.cli import terminal
-from rlkernels.serving import files
+from rlkernels.serving import checkpoint
 from rlkernels.serving.calibration import TEMPERATURE_RANGE, ConformalCalibrator, checked_labels
 from rlkernels.serving.saved_logits import Examples, read_examples
 
@@ -76,9 +75,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    output = user_path(arguments.output or (arguments.model or Path()) / files.CALIBRATION_FILE)
+    output = user_path(arguments.output or (arguments.model or Path()) / checkpoint.CALIBRATION_FILE)
     if output.is_dir():
-        output /= files.CALIBRATION_FILE
+        output /= checkpoint.CALIBRATION_FILE
     if output.resolve() in [path.resolve() for path in (arguments.examples, arguments.holdout) if path]:
         raise InputError(f"{output} holds the examples; choose another --output")
     try:
@@ -107,7 +106,7 @@ def run(arguments: argparse.Namespace) -> int:
 def _labels(arguments: argparse.Namespace) -> list[str]:
     if arguments.model and not user_path(arguments.model).is_dir():
         raise InputError(f"--model {arguments.model} is not a folder")
-    labels = arguments.labels or (arguments.model and files.configured_labels(user_path(arguments.model)))
+    labels = arguments.labels or (arguments.model and checkpoint.configured_labels(user_path(arguments.model)))
     if not labels:
         raise InputError("name the labels with --labels, or give a --model whose config.json has id2label")
     return labels

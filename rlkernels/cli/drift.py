@@ -39,9 +39,8 @@ from rich.console import Console
 from rich.text import Text
 
 from rlkernels._checks import check_number
-from rlkernels._files.errors import InputError, printable
-from rlkernels._files.wording import counted, ranges
-from rlkernels._files.writing import write_object
+from rlkernels._files.errors import InputError, counted, printable, ranges
+from rlkernels._files.json_files import write_object
 from rlkernels.cli import terminal
 from rlkernels.cli.terminal import make_table, number, section
 from rlkernels.diagnostics.drift import analyze_drift

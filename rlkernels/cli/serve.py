@@ -39,6 +39,17 @@ from rlkernels.serving.checkpoint import DEFAULT_MAX_TOKENS, DTYPES
 from rlkernels.serving.request import DEFAULT_CLIENT_TIMEOUT, DEFAULT_MAX_ITEMS, DEFAULT_MAX_REQUEST_TOKENS
 
 _HANDLER_OPTIONS = ("device", "dtype", "max_tokens", "max_items", "max_request_tokens", "calibration", "canary")
+_SERVER_COUNTS = {
+    "--queue-size": (32, "the most requests that may wait for the model"),
+    "--max-body-bytes": (4 * 2**20, "the largest size of a request's body, in bytes"),
+}
+_MODEL_COUNTS = {
+    "--max-tokens": "the most tokens that the model may read at once "
+    f"(default: {DEFAULT_MAX_TOKENS:,}, or the model's own limit if that is lower)",
+    "--max-items": f"the most completions that one request may list for scoring (default: {DEFAULT_MAX_ITEMS})",
+    "--max-request-tokens": "the most tokens in all the prompts and completions of one request "
+    f"(default: {DEFAULT_MAX_REQUEST_TOKENS:,}, or --max-tokens if that is higher)",
+}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -52,20 +63,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     server.add_argument(
         "--port", type=int, default=8000, help="the port to listen on, or 0 for any free one (default: %(default)s)"
     )
-    server.add_argument(
-        "--queue-size",
-        type=int,
-        default=32,
-        metavar="N",
-        help="the most requests that may wait for the model (default: %(default)s)",
-    )
-    server.add_argument(
-        "--max-body-bytes",
-        type=int,
-        default=4 * 2**20,
-        metavar="N",
-        help="the largest size of a request's body, in bytes (default: %(default)s)",
-    )
+    for flag, (default, text) in _SERVER_COUNTS.items():
+        server.add_argument(flag, type=int, default=default, metavar="N", help=f"{text} (default: {default})")
     server.add_argument(
         "--client-timeout",
         type=float,
@@ -83,26 +82,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         choices=list(DTYPES),
         help="the model's precision (default: the checkpoint's on a GPU, and float32 on a CPU)",
     )
-    model.add_argument(
-        "--max-tokens",
-        type=int,
-        metavar="N",
-        help="the most tokens that the model may read at once "
-        f"(default: {DEFAULT_MAX_TOKENS:,}, or the model's own limit if that is lower)",
-    )
-    model.add_argument(
-        "--max-items",
-        type=int,
-        metavar="N",
-        help=f"the most completions that one request may list for scoring (default: {DEFAULT_MAX_ITEMS})",
-    )
-    model.add_argument(
-        "--max-request-tokens",
-        type=int,
-        metavar="N",
-        help="the most tokens in all the prompts and completions of one request "
-        f"(default: {DEFAULT_MAX_REQUEST_TOKENS:,}, or --max-tokens if that is higher)",
-    )
+    for flag, text in _MODEL_COUNTS.items():
+        model.add_argument(flag, type=int, metavar="N", help=text)
     model.add_argument(
         "--calibration",
         type=Path,

@@ -60,8 +60,7 @@ from pathlib import Path
 from rich.console import Console
 from rich.text import Text
 
-from rlkernels._files.errors import printable
-from rlkernels._files.wording import counted, ranges
+from rlkernels._files.errors import counted, printable, ranges
 from rlkernels.cli import terminal
 from rlkernels.cli.terminal import make_table, number, section
 from rlkernels.diagnostics.collapse import ALARMS, GENERAL_LIMIT, Finding

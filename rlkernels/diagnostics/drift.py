@@ -7,9 +7,8 @@ from pathlib import Path
 from typing import Any
 
 from rlkernels._checks import as_count, check_number
-from rlkernels._files.errors import InputError
+from rlkernels._files.errors import InputError, counted, ranges
 from rlkernels._files.json_files import strict_json
-from rlkernels._files.wording import counted, ranges
 from rlkernels.diagnostics.drift_checks import CHECKED_EPOCH, DriftThresholds, check_epochs, run_checks
 from rlkernels.objectives import DPPO, PPO
 from rlkernels.ops.arguments import check_instance

@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from rlkernels._files.errors import counted
 from rlkernels._files.extras import require
-from rlkernels._files.wording import counted
 from rlkernels.diagnostics.symptoms import label, marker_key
 from rlkernels.diagnostics.trajectories import TrajectoryReport
 

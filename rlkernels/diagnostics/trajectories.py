@@ -8,8 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from rlkernels._checks import brief
-from rlkernels._files.errors import InputError
-from rlkernels._files.wording import counted, ranges
+from rlkernels._files.errors import InputError, counted, ranges
 from rlkernels.diagnostics.collapse import Finding, Onset, judge
 from rlkernels.diagnostics.symptoms import MALFORMED, marker_key
 from rlkernels.diagnostics.tally import Summary, Tally, pooled

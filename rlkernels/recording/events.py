@@ -6,9 +6,8 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from rlkernels._checks import as_count, brief
-from rlkernels._files.errors import InputError
+from rlkernels._files.errors import InputError, counted, ranges
 from rlkernels._files.json_files import read_records, strict_json
-from rlkernels._files.wording import counted, ranges
 from rlkernels.objectives import DPPO, PPO
 from rlkernels.recording import layout
 

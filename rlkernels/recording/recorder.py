@@ -15,8 +15,7 @@ import torch
 from torch import Tensor
 
 from rlkernels._checks import checked_count
-from rlkernels._files.paths import user_path
-from rlkernels._files.writing import replacing
+from rlkernels._files.paths import replacing, user_path
 from rlkernels.backends.interface import check_cu_seqlens
 from rlkernels.objectives import DPPO, PPO
 from rlkernels.ops.tokens.drift_stats import drift_stats, drift_tokens

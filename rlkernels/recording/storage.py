@@ -14,7 +14,7 @@ from typing import Any
 from rlkernels._checks import as_count
 from rlkernels._files.errors import printable
 from rlkernels._files.json_files import parse_records
-from rlkernels._files.writing import replacing
+from rlkernels._files.paths import replacing
 from rlkernels.recording import layout
 
 ORIGINAL_LOG = "events.original.jsonl"

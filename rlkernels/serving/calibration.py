@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from rlkernels._checks import brief, check_number, checked_count, finite_number
+from rlkernels._checks import brief, check_flag, check_number, checked_count, finite_number
 from rlkernels._files.json_files import check_version
 
 UNSURE = "unsure"
@@ -44,8 +44,7 @@ class ConformalCalibrator:
         object.__setattr__(self, "labels", checked_labels(self.labels))
         check_number("temperature", self.temperature, finite=True)
         check_number("q_hat", self.q_hat, or_equal=True, at_most=1)
-        if not isinstance(self.fallback_to_top, bool):
-            raise TypeError(f"fallback_to_top must be true or false; got {brief(self.fallback_to_top)}")
+        check_flag("fallback_to_top", self.fallback_to_top)
         if self.alpha is not None:
             check_number("alpha", self.alpha, below=1)
 

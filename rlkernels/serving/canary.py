@@ -2,30 +2,22 @@
 
 from collections.abc import Iterable
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any
 
 import torch
-from torch import Tensor
 
 from rlkernels._checks import check_choice, check_number
 from rlkernels._files.errors import InputError, naming
-from rlkernels._files.json_files import check_version
-from rlkernels._files.writing import write_object
+from rlkernels._files.json_files import check_version, write_object
 from rlkernels.ops.head.topk_divergence import topk_divergence
-from rlkernels.serving import files
+from rlkernels.serving import checkpoint
 from rlkernels.serving.schemas import Canary, unwrap, validate
+from rlkernels.serving.score import Score
+from rlkernels.serving.verify import Verify
 
 _VERSION = 1
 
-
-class Task(Protocol):
-    name: str
-    canary_key: str  # the part of a reply that a case holds
-    shared_numbers: tuple[str, ...]  # the fields that may also come in `parameters`
-
-    def __call__(self, inputs: Any) -> Any: ...
-
-    def as_topk_logprobs(self, values: Tensor) -> Tensor: ...
+Task = Verify | Score
 
 
 def record(path: Path, task: Task, requests: Iterable[Any], delta: float, metric: str) -> None:
@@ -43,7 +35,7 @@ def record(path: Path, task: Task, requests: Iterable[Any], delta: float, metric
 
 def replay(path: Path, task: Task) -> None:
     """Raises unless the model answers every case within the file's δ."""
-    values = files.read_object(path)
+    values = checkpoint.read_object(path)
     with naming(path):
         check_version(values, "version", _VERSION)
         canary = validate(Canary, values, whole="the file")
@@ -60,7 +52,8 @@ def replay(path: Path, task: Task) -> None:
 def _answer(task: Task, inputs: Any) -> list[float]:
     if isinstance(inputs, list):
         raise ValueError("a case holds one request, not a list")
-    return task(inputs)[task.canary_key]
+    reply: Any = task(inputs)
+    return reply[task.canary_key]
 
 
 def _divergence(task: Task, request: Any, reference: list[float] | None, metric: str) -> float:

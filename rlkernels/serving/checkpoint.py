@@ -1,21 +1,29 @@
-"""Loads a model folder without running its code or unpickling anything."""
+"""Reads a model's folder without running its code or unpickling anything."""
 
 import hashlib
 import os
 import re
+import textwrap
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 import torch
 
 from rlkernels._checks import brief, check_choice, finite_number
+from rlkernels._files import json_files
 from rlkernels._files.errors import InputError, naming
 from rlkernels._files.extras import require
 from rlkernels._files.paths import user_path
-from rlkernels.serving import files
 
 DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
 DEFAULT_MAX_TOKENS = 16_384
+CALIBRATION_FILE = "calibration.json"
+CANARY_FILE = "canary.json"
+CONFIG_FILE = "config.json"
+MANIFEST_FILE = "manifest.json"
+MAX_FILE_BYTES = 256 * 2**20
 _WEIGHTS_FILE = "model.safetensors"
 _SHARD_INDEX_FILE = "model.safetensors.index.json"
 _HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
@@ -33,18 +41,18 @@ def find_folder(path: str | os.PathLike[str], *, with_weights: bool) -> Path:
     try:
         return Path(hub.snapshot_download(path, allow_patterns=wanted, ignore_patterns=["*/*"]))
     except (OSError, ValueError) as error:
-        raise InputError(f"{path} is not a folder, and the hub did not give it: {files.summary(error)}") from error
+        raise InputError(f"{path} is not a folder, and the hub did not give it: {_summary(error)}") from error
 
 
 def task_of(folder: Path) -> str:
     """`verify` for a sequence classifier, `score` for a causal language model."""
     if (folder / "adapter_config.json").exists():
         raise InputError(f"{folder} holds an adapter; merge it into its model, or note that {_OWN_LOADER}")
-    if not (folder / files.CONFIG_FILE).exists():
-        raise InputError(f"{folder} has no {files.CONFIG_FILE}")
-    config = files.read_object(folder / files.CONFIG_FILE)
+    if not (folder / CONFIG_FILE).exists():
+        raise InputError(f"{folder} has no {CONFIG_FILE}")
+    config = read_object(folder / CONFIG_FILE)
     if not _all_names(listed := config.get("architectures") or []):
-        raise InputError(f"{folder / files.CONFIG_FILE}: architectures must be a list of names; got {brief(listed)}")
+        raise InputError(f"{folder / CONFIG_FILE}: architectures must be a list of names; got {brief(listed)}")
     architectures = set(listed)
     if any(name.endswith("ForSequenceClassification") for name in architectures):
         if config.get("problem_type") not in (None, "single_label_classification"):
@@ -73,9 +81,9 @@ def load_model(folder: Path, task: str, device: str | torch.device | None, dtype
     loader = transformers.AutoModelForCausalLM if task == "score" else transformers.AutoModelForSequenceClassification
     version = tuple(int(part) for part in transformers.__version__.split(".")[:2])
     options = {"dtype" if version >= (4, 56) else "torch_dtype": dtype}
-    with files.loading(folder, [files.CONFIG_FILE]):
+    with loading(folder, [CONFIG_FILE]):
         config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
-    with files.loading(folder, [files.CONFIG_FILE, "generation_config.json", *weights]):
+    with loading(folder, [CONFIG_FILE, "generation_config.json", *weights]):
         model, report = loader.from_pretrained(
             folder, config=config, use_safetensors=True, trust_remote_code=False, output_loading_info=True, **options
         )
@@ -95,8 +103,8 @@ def token_limit(requested: int | None, tokenizer_limit: int | None, model: Any =
 
 
 def manifest_sha256(folder: Path) -> str | None:
-    path = folder / files.MANIFEST_FILE
-    digest = files.read_object(path).get("weights_sha256") if path.exists() else None
+    path = folder / MANIFEST_FILE
+    digest = read_object(path).get("weights_sha256") if path.exists() else None
     if digest is not None and not (isinstance(digest, str) and re.fullmatch("[0-9a-fA-F]{64}", digest)):
         raise InputError(f"{path}: weights_sha256 must be 64 hexadecimal digits; got {brief(digest)}")
     return digest
@@ -117,7 +125,7 @@ def _weight_files(folder: Path) -> list[Path]:
         return [folder / _WEIGHTS_FILE]
     if not (folder / _SHARD_INDEX_FILE).exists():
         raise InputError(f"{folder} has no {_WEIGHTS_FILE}; pickled weights are never loaded")
-    shards = files.read_object(folder / _SHARD_INDEX_FILE).get("weight_map")
+    shards = read_object(folder / _SHARD_INDEX_FILE).get("weight_map")
     names = list(shards.values()) if isinstance(shards, dict) else []
     # Transformers would unpickle any other shard that the index names.
     if not (names and _all_names(names) and all(name.endswith(".safetensors") for name in names)):
@@ -136,7 +144,7 @@ def _position_limit(model: Any) -> int | None:
         return positions.num_embeddings - positions.padding_idx - 1
     config = model.config.get_text_config()
     limit = getattr(config, "max_position_embeddings", None) or getattr(config, "max_seq_len", None)
-    with naming(Path(model.name_or_path, files.CONFIG_FILE)):
+    with naming(Path(model.name_or_path, CONFIG_FILE)):
         return None if limit is None else int(finite_number("the number of positions", limit))
 
 
@@ -146,4 +154,35 @@ def _checked_device(device: str | torch.device | None) -> torch.device:
     try:
         return torch.empty(0, device=device).device
     except (RuntimeError, AssertionError) as error:
-        raise InputError(f"the device {device!r} cannot be used: {files.summary(error)}") from error
+        raise InputError(f"the device {device!r} cannot be used: {_summary(error)}") from error
+
+
+@contextmanager
+def loading(folder: Path, names: Iterable[str]) -> Iterator[None]:
+    """Blames the named files for any failure: given a bad file, Transformers raises errors of every type."""
+    try:
+        yield
+    except InputError:
+        raise
+    except Exception as error:
+        present = ", ".join(name for name in names if (folder / name).exists())
+        raise InputError(f"{folder}: {present} could not be loaded: {_summary(error)}") from error
+
+
+def _summary(error: Exception) -> str:
+    return textwrap.shorten(f"{type(error).__name__}: {str(error)[:1000]}", 300)
+
+
+def read_object(path: Path) -> dict[str, Any]:
+    return json_files.read_object(path, MAX_FILE_BYTES)
+
+
+def configured_labels(folder: Path) -> list[str] | None:
+    """The labels that config.json names, in the order of the logits."""
+    path = folder / CONFIG_FILE
+    names = read_object(path).get("id2label") if path.exists() else None
+    if not names:
+        return None
+    if not isinstance(names, dict) or set(names) != set(map(str, range(len(names)))) or None in names.values():
+        raise InputError(f"{path}: id2label must map 0, 1, ... to labels; got {brief(names)}")
+    return [str(names[str(index)]) for index in range(len(names))]

@@ -13,7 +13,7 @@ from rlkernels._checks import checked_count
 from rlkernels._files.errors import InputError, naming
 from rlkernels._files.extras import require
 from rlkernels._files.paths import user_path
-from rlkernels.serving import checkpoint, files
+from rlkernels.serving import checkpoint
 from rlkernels.serving.calibration import ConformalCalibrator, checked_labels
 from rlkernels.serving.language_model import LanguageModel
 from rlkernels.serving.request import DEFAULT_MAX_ITEMS, DEFAULT_MAX_REQUEST_TOKENS, BadRequest
@@ -73,7 +73,7 @@ class EndpointHandler:
         max_tokens = _given_counts(max_tokens=max_tokens).get("max_tokens")
         list_limits = _given_counts(max_items=max_items, max_request_tokens=max_request_tokens)
         name, folder = os.fspath(path), checkpoint.find_folder(path, with_weights=logits_fn is None)
-        calibration = _given_or_found(calibration, folder / files.CALIBRATION_FILE)
+        calibration = _given_or_found(calibration, folder / checkpoint.CALIBRATION_FILE)
         if logits_fn is None:
             task = checkpoint.task_of(folder)
             if task == "score" and (calibration or labels) is not None:
@@ -92,7 +92,7 @@ class EndpointHandler:
 
         self._task: Task
         if task == "score":
-            with files.loading(folder, [files.CONFIG_FILE]):  # some bad settings show only in a forward pass
+            with checkpoint.loading(folder, [checkpoint.CONFIG_FILE]):  # some bad settings show only in a forward pass
                 language_model = LanguageModel(model, self._max_tokens)
             defaults = {
                 "max_items": DEFAULT_MAX_ITEMS,
@@ -112,7 +112,7 @@ class EndpointHandler:
         self._unwrap = partial(unwrap, shared_numbers=self._task.shared_numbers)
         # Neither a fast tokenizer nor every model may be called from two threads at once.
         self._lock = threading.Lock()
-        if canary := _given_or_found(canary, folder / files.CANARY_FILE):
+        if canary := _given_or_found(canary, folder / checkpoint.CANARY_FILE):
             with torch.inference_mode():
                 replay(canary, self._task)
 
@@ -182,7 +182,7 @@ def _given_or_found(given: _Path | None, default: Path) -> Path | None:
 def _read_calibrator(path: Path | None) -> ConformalCalibrator | None:
     if path is None:
         return None
-    values = files.read_object(path)
+    values = checkpoint.read_object(path)
     with naming(path):
         return ConformalCalibrator.from_dict(values)
 
@@ -191,19 +191,19 @@ def _agreed_labels(
     given: Sequence[str] | None, calibrator: ConformalCalibrator | None, folder: Path, model: Any
 ) -> tuple[str, ...]:
     """Every source of names must agree, since labels in another order would turn verdicts round unnoticed."""
-    configured = files.configured_labels(folder)
+    configured = checkpoint.configured_labels(folder)
     if model is not None:
         configured = configured or _placeholders(model.config.num_labels)
     sources = {"labels": given, "the calibration": calibrator.labels if calibrator else None}
     if configured and (configured != _placeholders(len(configured)) or not any(sources.values())):
-        sources[files.CONFIG_FILE] = configured
+        sources[checkpoint.CONFIG_FILE] = configured
     named = {}
     for source, labels in sources.items():
         if labels is not None:
             with naming(source):
                 named[source] = checked_labels(labels)
     if not named:
-        raise InputError(f"logits_fn needs labels: give labels=, or put a {files.CALIBRATION_FILE} in {folder}")
+        raise InputError(f"logits_fn needs labels: give labels=, or put a {checkpoint.CALIBRATION_FILE} in {folder}")
     agreed, *others = set(named.values())
     if others:
         raise InputError("the labels differ: " + "; ".join(f"{key} has {list(names)}" for key, names in named.items()))

@@ -14,18 +14,21 @@ _PROBE_TOKENS = 8
 class LanguageModel:
     def __init__(self, model: Any, max_tokens: int) -> None:
         # Imported here, because a handler with `logits_fn` needs no Transformers.
-        from rlkernels.models import scoring, wrappers
+        from rlkernels.models.api import score_outputs
 
-        self._model, self._score_outputs = model, scoring.score_outputs
+        self._model, self._score_outputs = model, score_outputs
+        embedding = model.get_input_embeddings()
+        size = getattr(embedding, "num_embeddings", None) or model.config.get_text_config().vocab_size
         with torch.inference_mode():
-            ids = wrappers.sample_ids(model, min(_PROBE_TOKENS, max_tokens), model.device)[None]
-            logits = model(input_ids=ids, use_cache=False).logits
+            # From the middle of the vocabulary, since special tokens sit at its ends.
+            ids = torch.linspace(size // 8, size * 3 // 4, min(_PROBE_TOKENS, max_tokens)).long().to(model.device)
+            logits = model(input_ids=ids[None], use_cache=False).logits
             if not logits.logsumexp(-1).isfinite().all():
                 name = type(model).__name__
                 raise InputError(
                     f"{name} gives logits that are not finite in {model.dtype}; check the weights and dtype"
                 )
-            self.vocab_size = min(logits.shape[-1], wrappers.vocab_size(model))
+            self.vocab_size = min(logits.shape[-1], size)
             self.score([0], [0], 1.0)  # the head is measured now, and not in the first request
 
     def score(self, prompt_ids: list[int], completion_ids: list[int], temperature: float) -> tuple[Tensor, Tensor]:

@@ -14,7 +14,7 @@ from rlkernels._files.errors import InputError, naming
 from rlkernels._files.json_files import read_records
 from rlkernels._files.npz_files import Array, is_npz, read_arrays, read_shapes
 from rlkernels.serving.calibration import label_index
-from rlkernels.serving.files import MAX_FILE_BYTES
+from rlkernels.serving.checkpoint import MAX_FILE_BYTES
 
 MAX_LOGITS = 2**24
 _ARRAYS = {"logits": Array("iufSU", "numbers"), "labels": Array("biufSU", "names, indices or booleans")}

@@ -92,7 +92,8 @@ class _Object(BaseModel):
     def _without_nulls(cls, values: object) -> object:
         if not isinstance(values, dict):
             return values
-        present = ((key, value) for key, value in values.items() if value is not None or key in cls.null_is_a_value)
+        optional = cls.model_fields.keys() - cls.null_is_a_value
+        present = ((key, value) for key, value in values.items() if value is not None or key not in optional)
         return dict(islice(present, _MOST_KEYS))  # or a million unknown fields would make a million errors
 
 

@@ -60,7 +60,7 @@ class _Rollout(NamedTuple):
 class Score:
     name = "score"
     canary_key = "logprobs"
-    shared_numbers: tuple[str, ...] = ("temperature",)
+    shared_numbers = ("temperature",)
 
     def __init__(
         self,

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from rlkernels._files.extras import require
-from rlkernels.serving import files
+from rlkernels.serving import checkpoint
 
 _VOCABULARY_FILES = ("tokenizer.json", "vocab.json", "vocab.txt", "*.model")
 _SETTINGS_FILES = ("merges.txt", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json", "config.json")
@@ -31,7 +31,7 @@ class TextTokenizer:
         if not (names := [path.name for pattern in _VOCABULARY_FILES for path in folder.glob(pattern)]):
             return None
         loader = require("transformers").AutoTokenizer
-        with files.loading(folder, [*names, *_SETTINGS_FILES]):
+        with checkpoint.loading(folder, [*names, *_SETTINGS_FILES]):
             return cls(loader.from_pretrained(folder, trust_remote_code=False))
 
     def encode(self, *texts: str, framed: bool = True) -> dict[str, Any]:

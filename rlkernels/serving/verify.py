@@ -53,8 +53,8 @@ def classifier_logits(model: Any) -> Callable[[dict[str, Any]], Tensor]:
 
 class Verify:
     name = "verify"
-    canary_key = "logits"
-    shared_numbers: tuple[str, ...] = ()
+    canary_key = "logits"  # the part of a reply that a canary holds
+    shared_numbers = ()  # the fields that may also come in `parameters`
 
     def __init__(
         self,

@@ -9,7 +9,7 @@ import pytest
 import torch
 
 import rlkernels as rk
-from rlkernels.audit import batches, cases, registry, replay, speed, targets
+from rlkernels.audit import batches, cases, registry, replay, targets
 from rlkernels.backends import cpu
 from rlkernels.backends.reference import loss, objectives
 from rlkernels.cli import main
@@ -23,7 +23,7 @@ RUN = sorted(str(path) for path in (DATA / "run").glob("*.npz"))
 def cpu_only(monkeypatch):
     found = [target for target in targets.find_targets()[0] if target.backend == "cpu"]
     monkeypatch.setattr(replay, "find_targets", lambda: (found, {}))
-    monkeypatch.setattr(speed, "_ROUNDS", 1)
+    monkeypatch.setattr(targets, "_ROUNDS", 1)
     monkeypatch.setattr(replay, "generated_batch", lambda *_: batches.generated_batch(4, 2500))
 
 

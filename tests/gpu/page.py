@@ -10,7 +10,7 @@ from collections import Counter
 
 import torch
 
-from rlkernels._files.writing import replacing
+from rlkernels._files.paths import replacing
 from tests.gpu.stages import ROOT, STAGES, progress_of
 
 PACKAGES = ("triton", "numpy", "transformers", "trl", "verl", "liger-kernel")
