@@ -23,7 +23,8 @@ The reply:
 
 When you send text, the model reads the tokenizer's start marker, if it adds one, and then tokens that spell the prompt
 and the completion. No end token or space comes between the two, and no token spans both. The tokenizer's own
-normalisation, such as lower-casing, still applies. A text that the tokenizer cannot spell is a bad request.
+normalisation, such as lower-casing, still applies. A text that the tokenizer cannot spell is a bad request. So is
+one that spells a special token and comes with `sampler_logprobs`, since the sampler did not read it as text.
 
 Score finds the model's head as `model_logprobs` does, measures its scale and softcap at start-up, and never holds the
 logits. The exception is a model whose head is not one linear layer, or that changes its logits in some other way. Such
@@ -122,6 +123,8 @@ class Score:
         name, text = prefix + key, getattr(fields, key)
         if (tokenizer := self._tokenizer) is None:
             raise BadRequest(f"{name} cannot be read, because the model has no tokenizer; send {key}_ids")
+        if fields.sampler_logprobs and (special := next((it for it in tokenizer.special_texts if it in text), None)):
+            raise BadRequest(f"{name} has {special}, which is text here but one token to a sampler; send {key}_ids")
         ids = tokenizer.prompt_ids(text) if key == "prompt" else tokenizer.completion_ids(text, fields.prompt)
         if ids is None:
             raise BadRequest(f"{name} cannot be spelt in this tokenizer's tokens; send {key}_ids")

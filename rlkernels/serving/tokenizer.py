@@ -21,6 +21,7 @@ class TextTokenizer:
         self.separates_pairs = tokenizer.num_special_tokens_to_add(pair=True) > tokenizer.num_special_tokens_to_add()
         self._break_up_special_pieces()
         self._start, self._added = self._start_marker(), tuple(tokenizer.get_added_vocab())
+        self.special_texts = [token.content for token in tokenizer.added_tokens_decoder.values() if token.special]
         self._space_stays = tokenizer.decode(self._ids("a")) == " a"
         model = tokenizer.backend_tokenizer.model if tokenizer.is_fast else None
         self._mid_word_mark = getattr(model, "continuing_subword_prefix", None)

@@ -167,8 +167,9 @@ def test_drift_without_advantages(scorer):
         ({**UNLIKELY, "advantages": 1e30, "dppo": {"ratio_cap": 1e30}}, "advantages are too large"),
         ([{**UNLIKELY, "advantages": -1e30, "dppo": {"ratio_cap": None}}], "inputs[0].advantages are too large"),
         ([], "inputs is an empty list"),
+        ({"prompt": "<s>Hi", "completion": "!", "sampler_logprobs": [-1.0]}, "prompt has <s>, which is text here"),
     ],
-    ids=range(27),
+    ids=range(28),
 )
 def test_bad_requests(scorer, bad, message):
     before, reply = scorer(IDS), scorer({"inputs": bad})
