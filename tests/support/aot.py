@@ -30,6 +30,7 @@ class Launch(NamedTuple):
     spilled: int
     triton_ir: str
     llvm_ir: str
+    shared_bytes: int
 
 
 def compile_launches(scenario, gpu):
@@ -48,7 +49,9 @@ def compile_launches(scenario, gpu):
             assert all(tensor.is_meta for tensor in tensors), "a tensor is on the host"
             assert 0 < grid[0] < 2**31 and all(0 < size < 2**16 for size in grid[1:]), grid
             stages = compiled.asm["ttir"], compiled.asm["llir"]
-            launches.append(Launch(compiled.name, compiled.hash, grid, *_inspect(compiled), *stages))
+            launches.append(
+                Launch(compiled.name, compiled.hash, grid, *_inspect(compiled), *stages, compiled.metadata.shared)
+            )
 
         return run
 

@@ -11,6 +11,7 @@ import torch
 import rlkernels as rk
 from tests.support.programs import every_primitive
 from tests.support.tokens import make_batch
+from tests.support.trees import make_states, row_of
 from tests.support.vocab import make_head, make_logits
 
 
@@ -20,7 +21,9 @@ def make_inputs(device, shape=(3, 5), seed=0):
     tensors["logits"], tensors["ids"] = make_logits((*shape, 256), torch.bfloat16, seed=seed)
     tensors["support_ids"] = tensors["logits"].topk(3).indices
     tensors["cu_seqlens"] = torch.arange(shape[0] + 1) * shape[1]
-    tensors["upstream"] = torch.tensor(0.5 + seed)
+    tree = row_of(*[(shape[0], shape[1])] * shape[0])  # branches that hang off ancestors
+    tensors |= tree._asdict() | make_states(tree, heads=2, kv_heads=1, sinks=True, seed=seed)
+    tensors["grad_attended"], tensors["upstream"] = tensors["upstream"], torch.tensor(0.5 + seed)
     return SimpleNamespace(**{name: tensor.to(device) for name, tensor in tensors.items()})
 
 
@@ -124,6 +127,14 @@ def topk_divergence(x, value):
     return (rk.topk_divergence(x.logprobs - 4, x.old - 4),)
 
 
+def tree_attention(x, value):
+    leaves = _leaves(x.query, x.key, x.value, x.ancestor_key, x.ancestor_value, x.sinks)
+    tree = rk.PrefixTree._make(getattr(x, name) for name in rk.PrefixTree._fields)
+    options = {"scale": value, "softcap": 10 * value, "window": 32, "ancestors": leaves[3:5], "sinks": leaves[5]}
+    output = rk.tree_attention(*leaves[:3], tree, **options)
+    return output, *torch.autograd.grad(output, leaves, x.grad_attended)
+
+
 # The Triton kernels that each step launches, forward and backward. A head repeats its own for each tile of logits.
 _LOSS = Counter(_loss_kernel=1, _loss_totals_kernel=1, _scale_kernel=1)
 _SCORES = Counter(_scan_kernel=1, _merge_kernel=1, _gradient_kernel=1)
@@ -143,6 +154,7 @@ LAUNCHES = {
     logits_over_a_support: _SCORES,
     head_over_a_support: _SCORES + Counter(_products_kernel=1, _sums_kernel=3),
     topk_divergence: Counter(_topk_kernel=1),
+    tree_attention: Counter(_attention_kernel=1, _query_gradient_kernel=1, _key_gradient_kernel=1),
 }
 STEPS = list(LAUNCHES)
 # Triton would specialize on a size of 1 and on multiples of 16.

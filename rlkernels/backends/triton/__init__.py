@@ -8,6 +8,7 @@ from rlkernels.backends.triton.gathered import gathered_products, weighted_sums
 from rlkernels.backends.triton.loss import policy_loss, scale_gradient
 from rlkernels.backends.triton.selection import order_statistics
 from rlkernels.backends.triton.topk import topk_divergence
+from rlkernels.backends.triton.tree import tree_attention, tree_attention_backward
 from rlkernels.backends.triton.vocab_backward import logits_gradient
 from rlkernels.backends.triton.vocab_forward import merge_partials, scan_logits
 from rlkernels.backends.vocab_interface import empty
@@ -27,5 +28,7 @@ __all__ = [
     "scale_gradient",
     "scan_logits",
     "topk_divergence",
+    "tree_attention",
+    "tree_attention_backward",
     "weighted_sums",
 ]

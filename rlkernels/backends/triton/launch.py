@@ -15,7 +15,7 @@ from triton import knobs
 INTERPRETED: bool = knobs.runtime.interpret
 
 
-def _interpreted_range(*bounds: Any) -> range:
+def _interpreted_range(*bounds: Any, num_stages: int | None = None) -> range:
     """Triton 3.6's interpreter cannot turn its own scalars into integers under NumPy 2.4."""
     return range(*(bound.handle.data.item() if isinstance(bound, tl.tensor) else bound for bound in bounds))
 
