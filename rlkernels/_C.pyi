@@ -71,7 +71,12 @@ def scan_logits(
     /,
 ) -> None: ...
 def merge_partials(
-    inputs: Sequence[_Capsule], vocab_size: int, gain: float | _Capsule, outputs: Sequence[_Capsule], threads: int, /
+    inputs: Sequence[_Capsule],
+    vocab_size: int,
+    inv_temperature: float | _Capsule,
+    outputs: Sequence[_Capsule],
+    threads: int,
+    /,
 ) -> None: ...
 def logits_gradient(
     tile: _Tile, transform: _Transform, rows: Sequence[_Capsule], out: _Capsule, isa: str, threads: int, /

@@ -21,8 +21,8 @@ namespace {
 
 // The fields of `Tile` and `Transform` in Python.
 using TileFields = std::tuple<Tensor, Tensor, int64_t>;
-using Gain = std::variant<Tensor, double>;  // one for each row, or one for all
-using TransformFields = std::tuple<Gain, std::optional<double>>;
+using InvTemperature = std::variant<Tensor, double>;  // one for each row, or one for all
+using TransformFields = std::tuple<InvTemperature, std::optional<double>>;
 
 constexpr int64_t kLogitsPerGrain = 1 << 16;
 constexpr int64_t kRowsPerGrain = 512;
@@ -30,19 +30,21 @@ constexpr int64_t kRowsPerGrain = 512;
 class Transforms {
  public:
   Transforms(const TransformFields& fields, int64_t n_rows) : shared_{0, std::get<1>(fields).value_or(0)} {
-    if (const Tensor* gains = std::get_if<Tensor>(&std::get<0>(fields))) {
-      gains_ = gains->elements<double>("gain", DType::Float64, n_rows);
+    if (const Tensor* inv_temperatures = std::get_if<Tensor>(&std::get<0>(fields))) {
+      inv_temperatures_ = inv_temperatures->elements<double>("inv_temperature", DType::Float64, n_rows);
     } else {
-      shared_.gain = std::get<double>(std::get<0>(fields));
+      shared_.inv_temperature = std::get<double>(std::get<0>(fields));
     }
   }
 
-  Transform of(int64_t row) const { return {gains_ ? gains_[row] : shared_.gain, shared_.squash}; }
-  bool has_softcap() const { return shared_.squash != 0; }
+  Transform of(int64_t row) const {
+    return {inv_temperatures_ ? inv_temperatures_[row] : shared_.inv_temperature, shared_.inv_softcap};
+  }
+  bool has_softcap() const { return shared_.inv_softcap != 0; }
 
  private:
   Transform shared_;
-  const double* gains_ = nullptr;
+  const double* inv_temperatures_ = nullptr;
 };
 
 // Logits, or their gradient.
@@ -115,24 +117,25 @@ void scan_logits(const TileFields& tile_fields, const TransformFields& transform
   });
 }
 
-Partial merged(const Partial* partials, int64_t count, int64_t stride, double gain) {
+Partial merged(const Partial* partials, int64_t count, int64_t stride, double inv_temperature) {
   Partial total{-INFINITY, 0.0, 0.0};
   for (int64_t i = 0; i < count; ++i) total.peak = std::max(total.peak, partials[i * stride].peak);
   for (int64_t i = 0; i < count; ++i) {
     const Partial& part = partials[i * stride];
-    const double shift = part.peak == -INFINITY ? 0.0 : gain * (part.peak - total.peak), scale = std::exp(shift);
+    const double shift = part.peak == -INFINITY ? 0.0 : inv_temperature * (part.peak - total.peak);
+    const double scale = std::exp(shift);
     total.mass += scale * part.mass;
     total.moment += scale * (part.moment + shift * part.mass);
   }
   return total;
 }
 
-void merge_partials(const std::array<Tensor, 3>& inputs, int64_t vocab_size, const Gain& gains,
+void merge_partials(const std::array<Tensor, 3>& inputs, int64_t vocab_size, const InvTemperature& inv_temperatures,
                     const std::array<Tensor, 4>& outputs, int threads) {
   require(inputs[0].ndim == 3, "partials", "have the shape [tiles, N, 3]");
   const int64_t n_tiles = inputs[0].shape[0], n_rows = inputs[0].shape[1];
   const Ids ids(inputs[2], n_rows);
-  const Transforms transforms({gains, std::nullopt}, n_rows);
+  const Transforms transforms({inv_temperatures, std::nullopt}, n_rows);
   const int64_t n_extra = ids.per_row - 1;
   const Partial* partials = inputs[0].elements<Partial>("partials", DType::Float64, 3 * n_tiles * n_rows);
   const double* picked = inputs[1].elements<double>("picked", DType::Float64, n_rows * ids.per_row);
@@ -144,15 +147,16 @@ void merge_partials(const std::array<Tensor, 3>& inputs, int64_t vocab_size, con
   parallel_for(n_rows, kRowsPerGrain, threads, [&](int64_t row) {
     const bool live = !ids.is_masked(row);
     const int64_t* row_ids = ids.of(row);
-    const double gain = transforms.of(row).gain;
-    Partial total = live ? merged(partials + row, n_tiles, n_rows, gain) : Partial{};
+    const double inv_temperature = transforms.of(row).inv_temperature;
+    Partial total = live ? merged(partials + row, n_tiles, n_rows, inv_temperature) : Partial{};
     const auto is_outside = [&](int64_t id) { return id != kIgnoredId && (id < 0 || id >= vocab_size); };
     if (live && std::any_of(row_ids, row_ids + ids.per_row, is_outside)) total.mass = NAN;
     totals[row] = total;
 
     const double log_mass = live ? std::log(total.mass) : 0.0;
     const auto score = [&](int64_t j) {
-      return live && row_ids[j] != kIgnoredId ? gain * (picked[row * ids.per_row + j] - total.peak) - log_mass : 0.0;
+      if (!live || row_ids[j] == kIgnoredId) return 0.0;
+      return inv_temperature * (picked[row * ids.per_row + j] - total.peak) - log_mass;
     };
     logprobs[row] = score(0);
     for (int64_t j = 0; j < n_extra; ++j) extra[row * n_extra + j] = score(1 + j);
@@ -182,24 +186,24 @@ void logits_gradient(const TileFields& tile_fields, const TransformFields& trans
   std::vector<double> softcap_slopes(transforms.has_softcap() ? n_rows * n_ids : 0);
   const std::unique_ptr<int64_t[]> sorted_slots(new int64_t[n_rows * n_ids]);
   parallel_for(n_rows, tile.grain(), threads, [&](int64_t row) {
-    const float *upstream = upstreams + row * (1 + n_ids), *of_ids = upstream + 1;
-    if (tile.ids.is_masked(row) || std::all_of(upstream, of_ids + n_ids, [](float g) { return g == 0; })) {
+    const float *upstream = upstreams + row * (1 + n_ids), *grad_ids = upstream + 1;
+    if (tile.ids.is_masked(row) || std::all_of(upstream, grad_ids + n_ids, [](float g) { return g == 0; })) {
       std::memset(out.at(row), 0, out.width * size_of(dtype));
       return;
     }
     const Transform transform = transforms.of(row);
-    const double gain = transform.gain, chain = transform.squash ? gain * transform.squash : gain;
+    const double inv_temperature = transform.inv_temperature, chain = transform.chain();
     const int64_t* ids = tile.ids.of(row);
     const auto [peak, mass, moment] = totals[row];
-    double of_all_ids = 0;
-    for (int64_t j = 0; j < n_ids; ++j) of_all_ids += ids[j] == kIgnoredId ? 0.0f : of_ids[j];
-    const double base = chain * (upstream[0] * moment / mass - of_all_ids) / mass;
-    const double slope = -chain * gain * upstream[0] / mass;
+    double grad_all_ids = 0;
+    for (int64_t j = 0; j < n_ids; ++j) grad_all_ids += ids[j] == kIgnoredId ? 0.0f : grad_ids[j];
+    const double base = chain * (upstream[0] * moment / mass - grad_all_ids) / mass;
+    const double slope = -chain * inv_temperature * upstream[0] / mass;
     // 1 − y² would keep few bits near the cap, so these come from the logits, before the gradient replaces them.
-    for (int64_t j = 0; transform.squash && j < n_ids; ++j) {
+    for (int64_t j = 0; transform.inv_softcap && j < n_ids; ++j) {
       if (!tile.holds(ids[j])) continue;
-      const double x = kernels.read(tile.logit(row, ids[j]), tile.logits.tensor.dtype, {gain, 0});
-      softcap_slopes[row * n_ids + j] = std::pow(std::cosh(transform.squash * x), -2);
+      const double x = kernels.read(tile.logit(row, ids[j]), tile.logits.tensor.dtype, {inv_temperature, 0});
+      softcap_slopes[row * n_ids + j] = std::pow(std::cosh(transform.inv_softcap * x), -2);
     }
     kernels.gradient(tile.row(row), transform, {float(peak), float(base), float(slope)}, out.at(row), dtype);
 
@@ -214,12 +218,12 @@ void logits_gradient(const TileFields& tile_fields, const TransformFields& trans
     // A picked logit's gradient is a difference of near equals when p is near 1, so it is rounded only once.
     for (const int64_t* slot = first; slot != last;) {
       const int64_t j = *slot;
-      double of_this_id = 0;
-      for (; slot != last && ids[*slot] == ids[j]; ++slot) of_this_id += of_ids[*slot];
+      double grad_this_id = 0;
+      for (; slot != last && ids[*slot] == ids[j]; ++slot) grad_this_id += grad_ids[*slot];
       const double y = picked[row * tile.ids.per_row + j], d = y == -INFINITY ? 0.0 : y - peak;
-      const double of_y = chain * of_this_id + std::exp(gain * (y - peak)) * (base + slope * d);
-      const double of_logit = transform.squash ? of_y * softcap_slopes[row * n_ids + j] : of_y;
-      kernels.write(out.at(row, ids[j] - tile.offset), dtype, of_logit);
+      const double grad_y = chain * grad_this_id + std::exp(inv_temperature * (y - peak)) * (base + slope * d);
+      const double grad_logit = transform.inv_softcap ? grad_y * softcap_slopes[row * n_ids + j] : grad_y;
+      kernels.write(out.at(row, ids[j] - tile.offset), dtype, grad_logit);
     }
   });
 }

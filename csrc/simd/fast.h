@@ -37,10 +37,10 @@ RLK_INLINE Group polynomial(const Group& x, float constant, Rest... rest) {
   }
 }
 
-// exp(gain·d) for d ≤ 0: exactly 1 at 0, and exactly 0 from 2⁻¹²⁷ down.
+// exp(inv_temperature·d) for d ≤ 0: exactly 1 at 0, and exactly 0 from 2⁻¹²⁷ down.
 class Decay {
  public:
-  RLK_INLINE explicit Decay(double gain) : rate_(gain * kLog2E), floor_(-127.0f / rate_) {}
+  RLK_INLINE explicit Decay(double inv_temperature) : rate_(inv_temperature * kLog2E), floor_(-127.0f / rate_) {}
 
   // y − peak, made finite so that its product with a weight of 0 is 0.
   template <class Peak>

@@ -85,13 +85,13 @@ RLK_INLINE void write_some(char* target, int64_t count, const Group& x) {
 }
 
 template <bool kSoftcap>
-RLK_INLINE Group squashed(const Group& x, float squash) {
-  return kSoftcap ? fast_tanh(each([](Floats x, Floats squash) { return x * squash; }, x, squash)) : x;
+RLK_INLINE Group softcapped(const Group& x, float inv_softcap) {
+  return kSoftcap ? fast_tanh(each([](Floats x, Floats inv_softcap) { return x * inv_softcap; }, x, inv_softcap)) : x;
 }
 
 inline float read_logit(const char* logit, DType dtype, Transform transform) {
   const Group x = with_format(dtype, [&](auto format) { return read_some<decltype(format)>(logit, 1); });
-  return (transform.squash ? squashed<true>(x, transform.squash) : x).registers[0][0];
+  return (transform.inv_softcap ? softcapped<true>(x, transform.inv_softcap) : x).registers[0][0];
 }
 
 inline void write_logit(char* out, DType dtype, float value) {

@@ -7,10 +7,10 @@ namespace rlk::RLK_ISA {
 
 template <class In, class Out, bool kSoftcap>
 void gradient_as(LogitRow row, Transform transform, GradientTerms terms, char* out) {
-  const Decay decay(transform.gain);
-  const float squash = transform.squash;
+  const Decay decay(transform.inv_temperature);
+  const float inv_softcap = transform.inv_softcap;
   const auto gradient = [&](const Group& x) __attribute__((always_inline)) {
-    const Group y = squashed<kSoftcap>(x, squash), d = decay.below(y, terms.peak);
+    const Group y = softcapped<kSoftcap>(x, inv_softcap), d = decay.below(y, terms.peak);
     const Group factor = each(multiply_add, terms.slope, d, terms.base);
     const auto product = [](Floats weight, Floats factor, Floats y) {
       return kSoftcap ? weight * factor * multiply_add(-y, y, splat(1.0f)) : weight * factor;
@@ -32,7 +32,7 @@ inline void gradient_row(LogitRow row, Transform transform, GradientTerms terms,
   const auto run = [&](auto in_format, auto out_format) {
     using In = decltype(in_format);
     using Out = decltype(out_format);
-    (transform.squash ? gradient_as<In, Out, true> : gradient_as<In, Out, false>)(row, transform, terms, out);
+    (transform.inv_softcap ? gradient_as<In, Out, true> : gradient_as<In, Out, false>)(row, transform, terms, out);
   };
   const bool has_nan = terms.peak != terms.peak || terms.base != terms.base || terms.slope != terms.slope;
   if (row.dtype == DType::BFloat16 && out_dtype == DType::BFloat16 && !has_nan) {

@@ -12,8 +12,11 @@ constexpr int64_t kIgnoredId = -100;
 constexpr float kRestFloor = 1e-12f;
 
 struct Transform {
-  double gain;
-  double squash;  // 0 without a softcap
+  double inv_temperature;
+  double inv_softcap;  // 0 without a softcap
+
+  // The constant factor in the gradient of a logit.
+  double chain() const { return inv_softcap ? inv_temperature * inv_softcap : inv_temperature; }
 };
 
 struct Partial {
@@ -27,7 +30,7 @@ struct LogitRow {
   int64_t length;
 };
 
-// Away from the picked ids, a logit's gradient is exp(gain·d)·(base + slope·d)·dy/dx, where d = y − peak.
+// Away from the picked ids, a logit's gradient is exp(inv_temperature·d)·(base + slope·d)·dy/dx, where d = y − peak.
 struct GradientTerms {
   float peak, base, slope;
 };

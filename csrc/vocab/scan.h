@@ -12,7 +12,7 @@ constexpr int kScanBlock = 64 * kSumRegisters * kLanes;
 template <bool kMoment>
 class Scan {
  public:
-  RLK_INLINE explicit Scan(double gain) : gain_(gain), decay_(gain) {}
+  RLK_INLINE explicit Scan(double inv_temperature) : inv_temperature_(inv_temperature), decay_(inv_temperature) {}
 
   // Takes `length` values of y, a multiple of kGroup.
   template <class Format>
@@ -43,7 +43,7 @@ class Scan {
     }
   }
 
-  RLK_INLINE Partial partial() const { return {peak_, sum_lanes(masses_), gain_ * sum_lanes(moments_)}; }
+  RLK_INLINE Partial partial() const { return {peak_, sum_lanes(masses_), inv_temperature_ * sum_lanes(moments_)}; }
 
  private:
   RLK_INLINE void raise_peak(const Group& candidates) {
@@ -52,22 +52,22 @@ class Scan {
     if (!any(largest > peak_)) return;
     const float peak = max_lanes(largest);
     if (peak_ != -kInfinity) {
-      const double shift = double(peak_) - peak, scale = __builtin_exp(gain_ * shift);
+      const double shift = double(peak_) - peak, scale = __builtin_exp(inv_temperature_ * shift);
       moments_ = scale * (moments_ + shift * masses_);
       masses_ *= scale;
     }
     peak_ = peak;
   }
 
-  const double gain_;
+  const double inv_temperature_;
   const Decay decay_;
   float peak_ = -kInfinity;       // the largest y that is not NaN
-  Doubles masses_{}, moments_{};  // the moments lack their factor of gain until the end
+  Doubles masses_{}, moments_{};  // the moments lack their factor of inv_temperature until the end
 };
 
 template <class Format, bool kSoftcap, bool kMoment>
 Partial scan_as(LogitRow row, Transform transform) {
-  Scan<kMoment> scan(transform.gain);
+  Scan<kMoment> scan(transform.inv_temperature);
   const int64_t whole = row.length / kGroup * kGroup;
   for (int64_t start = 0; start < whole; start += kScanBlock) {
     const int length = whole - start < kScanBlock ? whole - start : kScanBlock;
@@ -76,7 +76,8 @@ Partial scan_as(LogitRow row, Transform transform) {
       alignas(kCacheLine) float y[kScanBlock];
       for (int i = 0; i < length; i += kGroup) {
         prefetch_ahead<Format>(block + i * Format::kSize);
-        Float32::write(y + i, squashed<true>(AnyOrder<Format>::read(block + i * Format::kSize), transform.squash));
+        const Group x = AnyOrder<Format>::read(block + i * Format::kSize);
+        Float32::write(y + i, softcapped<true>(x, transform.inv_softcap));
       }
       scan.template add_block<Float32>(y, length);
     } else {
@@ -86,7 +87,8 @@ Partial scan_as(LogitRow row, Transform transform) {
   if (const int rest = row.length - whole) {
     // The padding follows the softcap, which would make it finite.
     float y[kGroup];
-    Float32::write(y, squashed<kSoftcap>(read_some<Format>(row.data + whole * Format::kSize, rest), transform.squash));
+    const Group x = read_some<Format>(row.data + whole * Format::kSize, rest);
+    Float32::write(y, softcapped<kSoftcap>(x, transform.inv_softcap));
     for (int i = rest; i < kGroup; ++i) y[i] = -kInfinity;
     scan.template add_block<Float32>(y, kGroup);
   }
@@ -97,7 +99,7 @@ inline Partial scan_row(LogitRow row, Transform transform, bool with_moment) {
   return with_format(row.dtype, [&](auto format) {
     using Format = decltype(format);
     // Next to a tanh the moment costs nothing.
-    if (transform.squash) return scan_as<Format, true, true>(row, transform);
+    if (transform.inv_softcap) return scan_as<Format, true, true>(row, transform);
     return with_moment ? scan_as<Format, false, true>(row, transform) : scan_as<Format, false, false>(row, transform);
   });
 }

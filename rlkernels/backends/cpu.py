@@ -156,12 +156,18 @@ def empty(shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> Ten
     return out
 
 
-def _gain(gain: float | Tensor) -> object:
-    return to_dlpack(gain) if isinstance(gain, Tensor) and gain.dim() else float(gain)
+def _inv_temperature(inv_temperature: float | Tensor) -> object:
+    return (
+        to_dlpack(inv_temperature)
+        if isinstance(inv_temperature, Tensor) and inv_temperature.dim()
+        else float(inv_temperature)
+    )
 
 
 def _transform(transform: Transform) -> tuple[object, float | None]:
-    return _gain(transform.gain), None if transform.squash is None else float(transform.squash)
+    return _inv_temperature(transform.inv_temperature), None if transform.inv_softcap is None else float(
+        transform.inv_softcap
+    )
 
 
 def scan_logits(tile: Tile, transform: Transform, with_moment: bool, partial: Tensor, picked: Tensor) -> None:
@@ -170,9 +176,15 @@ def scan_logits(tile: Tile, transform: Transform, with_moment: bool, partial: Te
 
 
 def merge_partials(
-    partials: Tensor, picked: Tensor, ids: Tensor, vocab_size: int, gain: float | Tensor, out: RowScores
+    partials: Tensor, picked: Tensor, ids: Tensor, vocab_size: int, inv_temperature: float | Tensor, out: RowScores
 ) -> None:
-    _C.merge_partials(_views(partials, picked, ids), vocab_size, _gain(gain), _views(*out), torch.get_num_threads())
+    _C.merge_partials(
+        _views(partials, picked, ids),
+        vocab_size,
+        _inv_temperature(inv_temperature),
+        _views(*out),
+        torch.get_num_threads(),
+    )
 
 
 def logits_gradient(

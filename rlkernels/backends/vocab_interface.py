@@ -11,16 +11,19 @@ REST_FLOOR = 1e-12  # of the bucket that holds the tokens outside the top K
 
 
 class Transform(NamedTuple):
-    """Scale, softcap and temperature as two numbers: a softmax of gain·y, where y = tanh(squash·x), or x itself.
+    """Scale, softcap and temperature as two numbers, for a softmax of inv_temperature·y.
 
-    Either may be a 0-d float64 tensor on the logits' device. `gain` may also be `[N]` and contiguous, one for each row.
+    y is the logit x itself, or tanh(inv_softcap·x). Either number may be a 0-d float64 tensor on the logits' device.
+    `inv_temperature` may also be `[N]` and contiguous, one for each row.
     """
 
-    gain: float | Tensor
-    squash: float | Tensor | None
+    inv_temperature: float | Tensor  # logit_scale / temperature, or softcap / temperature
+    inv_softcap: float | Tensor | None  # logit_scale / softcap
 
     def of_rows(self, rows: Tensor | slice) -> "Transform":
-        return self._replace(gain=self.gain[rows]) if isinstance(self.gain, Tensor) and self.gain.dim() else self
+        if isinstance(self.inv_temperature, Tensor) and self.inv_temperature.dim():
+            return self._replace(inv_temperature=self.inv_temperature[rows])
+        return self
 
 
 class Tile(NamedTuple):
@@ -64,7 +67,7 @@ class VocabBackend(Protocol):
     """The vocabulary ops.
 
     A partial is three float64 numbers for a row of a tile: its peak max(y), its mass Σ exp(z) and its moment
-    Σ z·exp(z), where z = gain·(y − peak). Partials of disjoint tiles merge into that of their union.
+    Σ z·exp(z), where z = inv_temperature·(y − peak). Partials of disjoint tiles merge into that of their union.
     """
 
     def empty(self, shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> Tensor:
@@ -74,7 +77,13 @@ class VocabBackend(Protocol):
         """Writes `partial` `[N, 3]`, and y into `picked` `[N, 1 + K]` at the ids in this tile. Skips masked rows."""
 
     def merge_partials(
-        self, partials: Tensor, picked: Tensor, ids: Tensor, vocab_size: int, gain: float | Tensor, out: RowScores
+        self,
+        partials: Tensor,
+        picked: Tensor,
+        ids: Tensor,
+        vocab_size: int,
+        inv_temperature: float | Tensor,
+        out: RowScores,
     ) -> None:
         """Merges `partials` `[tiles, N, 3]`, which cover the vocabulary, in their order."""
 

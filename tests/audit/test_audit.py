@@ -13,7 +13,7 @@ from rlkernels.audit import batches, cases, registry, replay, targets
 from rlkernels.backends import cpu
 from rlkernels.backends.reference import loss, objectives
 from rlkernels.cli import main
-from rlkernels.ops.head import head_products
+from rlkernels.ops.head import products
 from tests.support.targets import DATA, KERNELS
 
 RUN = sorted(str(path) for path in (DATA / "run").glob("*.npz"))
@@ -83,7 +83,7 @@ def test_an_op_that_raises_in_one_dtype_fails_and_stops_nothing(only, monkeypatc
         return False
 
     only("linear_logprobs")
-    monkeypatch.setattr(head_products, "has_matrix_instructions", faulty)
+    monkeypatch.setattr(products, "has_matrix_instructions", faulty)
     status, report = audit_as_json(capsys)
     assert status == 1 and report["targets"][0]["ops"]["policy_loss"]["passed"]
     assert {(found["op"], found["dtype"], found["problem"]) for found in report["targets"][0]["mismatches"]} == {

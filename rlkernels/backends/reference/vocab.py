@@ -14,7 +14,7 @@ _LOGITS_AT_A_TIME = 2**21
 def scan_logits(tile: Tile, transform: Transform, with_moment: bool, partial: Tensor, picked: Tensor) -> None:
     for rows, _, y in _read(tile, transform, tile.ids[:, 0] != IGNORED_ID):
         peak = y.amax(1, keepdim=True)
-        z = _below_peak(y, peak, _gain_of(transform, rows))
+        z = _below_peak(y, peak, _inv_temperature_of(transform, rows))
         weights = z.exp()
         partial[rows] = torch.stack([peak[:, 0], weights.sum(1), _times(weights, z).sum(1)], 1)
         columns, inside = _locate(tile, tile.ids[rows])
@@ -22,18 +22,18 @@ def scan_logits(tile: Tile, transform: Transform, with_moment: bool, partial: Te
 
 
 def merge_partials(
-    partials: Tensor, picked: Tensor, ids: Tensor, vocab_size: int, gain: float | Tensor, out: RowScores
+    partials: Tensor, picked: Tensor, ids: Tensor, vocab_size: int, inv_temperature: float | Tensor, out: RowScores
 ) -> None:
     peaks, masses, moments = partials.unbind(2)
     peak = peaks.amax(0)
-    shifts = _below_peak(peaks, peak, gain)
+    shifts = _below_peak(peaks, peak, inv_temperature)
     mass = (shifts.exp() * masses).sum(0)
     moment = _times(shifts.exp(), moments + shifts * masses).sum(0)
 
     live, ignored = ids[:, 0] != IGNORED_ID, ids == IGNORED_ID
     in_range = (ignored | (ids >= 0) & (ids < vocab_size)).all(1)
     mass = torch.where(in_range, mass, math.nan)
-    logprobs = (gain * (picked.T - peak)).T - mass.log()[:, None]
+    logprobs = (inv_temperature * (picked.T - peak)).T - mass.log()[:, None]
     logprobs = torch.where(live[:, None] & ~ignored, logprobs, 0.0)
 
     out.logprobs.copy_(logprobs[:, 0])
@@ -50,19 +50,21 @@ def logits_gradient(
     active = (tile.ids[:, 0] != IGNORED_ID) & (upstream != 0).any(1)
     for rows, positions, y in _read(tile, transform, active):
         ids = tile.ids[rows, :n_ids]
-        of_entropy = upstream[rows, :1].double()
-        of_logprobs = torch.where(ids == IGNORED_ID, 0.0, upstream[rows, 1:].double())
+        grad_entropy = upstream[rows, :1].double()
+        grad_logprobs = torch.where(ids == IGNORED_ID, 0.0, upstream[rows, 1:].double())
         columns, inside = _locate(tile, ids)
         y[inside.nonzero()[:, 0], columns[inside]] = picked[rows, :n_ids][inside]
 
         peak, mass, moment = totals[rows].split(1, 1)
-        gain = _gain_of(transform, rows)
-        z = _below_peak(y, peak, gain)
+        inv_temperature = _inv_temperature_of(transform, rows)
+        z = _below_peak(y, peak, inv_temperature)
         p = z.exp() / mass
         # ∂ ln pᵢ/∂zⱼ = [i = j] − pⱼ, and ∂H/∂zⱼ = −pⱼ·(zⱼ − E[z]).
-        gradient = -p * of_logprobs.sum(1, keepdim=True) - of_entropy * _times(p, z - moment / mass)
-        gradient.scatter_add_(1, columns, torch.where(inside, of_logprobs, 0.0))
-        gradient *= gain if transform.squash is None else gain * transform.squash * (1 - y * y)
+        gradient = -p * grad_logprobs.sum(1, keepdim=True) - grad_entropy * _times(p, z - moment / mass)
+        gradient.scatter_add_(1, columns, torch.where(inside, grad_logprobs, 0.0))
+        gradient *= (
+            inv_temperature if transform.inv_softcap is None else inv_temperature * transform.inv_softcap * (1 - y * y)
+        )
         out[positions] = gradient.to(out.dtype)
     out[~active.view(out.shape[:2])] = 0
 
@@ -75,7 +77,7 @@ def _read(tile: Tile, transform: Transform, wanted: Tensor) -> Iterator[tuple[Te
     for rows in wanted.nonzero()[:, 0].split(max(1, _LOGITS_AT_A_TIME // width)):
         positions = rows // length, rows % length
         x = tile.logits[positions].double()
-        yield rows, positions, x if transform.squash is None else torch.tanh(transform.squash * x)
+        yield rows, positions, x if transform.inv_softcap is None else torch.tanh(transform.inv_softcap * x)
 
 
 def _locate(tile: Tile, ids: Tensor) -> tuple[Tensor, Tensor]:
@@ -84,13 +86,13 @@ def _locate(tile: Tile, ids: Tensor) -> tuple[Tensor, Tensor]:
     return torch.where(inside, columns, 0), inside
 
 
-def _gain_of(transform: Transform, rows: Tensor) -> float | Tensor:
-    gain = transform.of_rows(rows).gain
-    return gain.reshape(-1, 1) if isinstance(gain, Tensor) else gain
+def _inv_temperature_of(transform: Transform, rows: Tensor) -> float | Tensor:
+    inv_temperature = transform.of_rows(rows).inv_temperature
+    return inv_temperature.reshape(-1, 1) if isinstance(inv_temperature, Tensor) else inv_temperature
 
 
-def _below_peak(y: Tensor, peak: Tensor, gain: float | Tensor) -> Tensor:
-    return gain * (y - torch.where(peak == -math.inf, 0.0, peak))
+def _below_peak(y: Tensor, peak: Tensor, inv_temperature: float | Tensor) -> Tensor:
+    return inv_temperature * (y - torch.where(peak == -math.inf, 0.0, peak))
 
 
 def _times(weights: Tensor, values: Tensor) -> Tensor:

@@ -14,11 +14,11 @@ from rlkernels.backends.triton.vocab_rows import (
     RUNS,
     STEP,
     UNSPECIALIZED,
-    gain_arguments,
     load_y,
     row_arguments,
     row_options,
     row_start,
+    temperature_arguments,
     transform_arguments,
 )
 from rlkernels.backends.vocab_interface import RowScores, Tile, Transform
@@ -71,24 +71,24 @@ def _scan_kernel(
     width: tl.tensor,
     n_ids: tl.tensor,
     offset: tl.int64,
-    gain: tl.float64,
-    gain_ptr: tl.tensor,
-    gain_stride: tl.int64,
-    squash: tl.tensor,
-    squash_ptr: tl.tensor,
+    inv_temperature: tl.float64,
+    inv_temperature_ptr: tl.tensor,
+    inv_temperature_stride: tl.int64,
+    inv_softcap: tl.tensor,
+    inv_softcap_ptr: tl.tensor,
     WITH_MOMENT: tl.constexpr,
     WIDE_LOADS: tl.constexpr,
 ) -> None:
     row = tl.program_id(0).to(tl.int64)
-    if gain_ptr is not None:
-        gain = tl.load(gain_ptr + row * gain_stride)
-    if squash_ptr is not None:
-        squash = tl.load(squash_ptr).to(tl.float32)
+    if inv_temperature_ptr is not None:
+        inv_temperature = tl.load(inv_temperature_ptr + row * inv_temperature_stride)
+    if inv_softcap_ptr is not None:
+        inv_softcap = tl.load(inv_softcap_ptr).to(tl.float32)
     ids_ptr += row * n_ids
     if tl.load(ids_ptr) == IGNORED:
         return
     logits_ptr = row_start(logits_ptr, row, length, batch_stride, token_stride)
-    rate = (tl.full((), gain, tl.float64) * LOG2_E).to(tl.float32)
+    rate = (tl.full((), inv_temperature, tl.float64) * LOG2_E).to(tl.float32)
 
     # Each run keeps its own peak, and lies within one thread, so the loop has no exchange between threads.
     if WIDE_LOADS:
@@ -100,11 +100,11 @@ def _scan_kernel(
     moment = tl.zeros((RUNS, RUN), tl.float32)
     whole = width - width % STEP
     for start in run_time_range(0, whole, STEP):
-        y = load_y(logits_ptr + start + lanes, None, squash)
-        peaks, mass, moment = _add_step(y, peaks, mass, moment, rate, WITH_MOMENT and squash is None)
+        y = load_y(logits_ptr + start + lanes, None, inv_softcap)
+        peaks, mass, moment = _add_step(y, peaks, mass, moment, rate, WITH_MOMENT and inv_softcap is None)
     if whole < width:
         inside = lanes < width - whole
-        y = tl.where(inside, load_y(logits_ptr + whole + lanes, inside, squash), -INFINITY)
+        y = tl.where(inside, load_y(logits_ptr + whole + lanes, inside, inv_softcap), -INFINITY)
         peaks, mass, moment = _add_step(y, peaks, mass, moment, rate, WITH_MOMENT)
 
     peak = tl.max(peaks)
@@ -117,7 +117,9 @@ def _scan_kernel(
         slots = first + tl.arange(0, ID_BLOCK)
         wanted = tl.load(ids_ptr + slots, mask=slots < n_ids, other=IGNORED) - offset
         inside = (wanted >= 0) & (wanted < width)
-        tl.store(picked_ptr + row * n_ids + slots, load_y(logits_ptr + wanted, inside, squash).to(tl.float64), inside)
+        tl.store(
+            picked_ptr + row * n_ids + slots, load_y(logits_ptr + wanted, inside, inv_softcap).to(tl.float64), inside
+        )
 
 
 @unspecialized_jit
@@ -133,17 +135,17 @@ def _merge_kernel(
     n_rows: tl.int64,
     n_ids: tl.int64,
     vocab_size: tl.int64,
-    gain: tl.float64,
-    gain_ptr: tl.tensor,
-    gain_stride: tl.int64,
+    inv_temperature: tl.float64,
+    inv_temperature_ptr: tl.tensor,
+    inv_temperature_stride: tl.int64,
 ) -> None:
     rows = tl.program_id(0).to(tl.int64) * _MERGED_ROWS + tl.arange(0, _MERGED_ROWS)
     present = rows < n_rows
     live = tl.load(ids_ptr + rows * n_ids, mask=present, other=IGNORED) != IGNORED
-    if gain_ptr is None:
-        factor = tl.full((), gain, tl.float64)
+    if inv_temperature_ptr is None:
+        factor = tl.full((), inv_temperature, tl.float64)
     else:
-        factor = tl.load(gain_ptr + rows * gain_stride, mask=live, other=1.0)
+        factor = tl.load(inv_temperature_ptr + rows * inv_temperature_stride, mask=live, other=1.0)
 
     peak = tl.full((_MERGED_ROWS,), -INFINITY, tl.float64)
     for tile in run_time_range(n_tiles):
@@ -195,7 +197,7 @@ def scan_logits(tile: Tile, transform: Transform, with_moment: bool, partial: Te
 
 
 def merge_partials(
-    partials: Tensor, picked: Tensor, ids: Tensor, vocab_size: int, gain: float | Tensor, out: RowScores
+    partials: Tensor, picked: Tensor, ids: Tensor, vocab_size: int, inv_temperature: float | Tensor, out: RowScores
 ) -> None:
     outputs = (output if output.numel() else None for output in out)
     grid = (cdiv(ids.shape[0], _MERGED_ROWS.value),)
@@ -209,7 +211,7 @@ def merge_partials(
         ids,
         *outputs,
         *sizes,
-        *gain_arguments(gain),
+        *temperature_arguments(inv_temperature),
         enable_fp_fusion=False,
         **register_limit(64),
     )

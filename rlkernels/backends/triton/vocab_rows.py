@@ -24,7 +24,16 @@ RUNS, RUN = tl.constexpr(512), tl.constexpr(8)
 STEP = tl.constexpr(RUNS.value * RUN.value)
 # The logits, their width and their strides stay specialized: divisibility by 16 is what allows wide loads.
 # The small per-row tensors are slices, whose alignment follows the number of rows.
-UNSPECIALIZED = ["length", "n_ids", "offset", "ids_ptr", "picked_ptr", "gain_ptr", "gain_stride", "squash_ptr"]
+UNSPECIALIZED = [
+    "length",
+    "n_ids",
+    "offset",
+    "ids_ptr",
+    "picked_ptr",
+    "inv_temperature_ptr",
+    "inv_temperature_stride",
+    "inv_softcap_ptr",
+]
 
 
 @triton.jit
@@ -35,10 +44,10 @@ def row_start(
 
 
 @triton.jit
-def load_y(ptr: tl.tensor, mask: tl.tensor, squash: tl.tensor) -> tl.tensor:
+def load_y(ptr: tl.tensor, mask: tl.tensor, inv_softcap: tl.tensor) -> tl.tensor:
     y = widen(tl.load(ptr) if mask is None else tl.load(ptr, mask=mask, other=0))
-    if squash is not None:
-        y = tanh(y * tl.full((), squash, tl.float32))
+    if inv_softcap is not None:
+        y = tanh(y * tl.full((), inv_softcap, tl.float32))
     return y
 
 
@@ -48,14 +57,17 @@ def row_arguments(rows: Tensor) -> tuple[Any, int, int]:
     return rows, rows.stride(0) if batch > 1 else 0, rows.stride(1) if length > 1 else 0
 
 
-def gain_arguments(gain: float | Tensor) -> tuple[float, Tensor | None, int]:
+def temperature_arguments(inv_temperature: float | Tensor) -> tuple[float, Tensor | None, int]:
     """A value, or else a pointer and its stride from row to row."""
-    return (0.0, gain, gain.dim()) if isinstance(gain, Tensor) else (gain, None, 0)
+    if isinstance(inv_temperature, Tensor):
+        return 0.0, inv_temperature, inv_temperature.dim()
+    return inv_temperature, None, 0
 
 
 def transform_arguments(transform: Transform) -> tuple[Any, ...]:
-    squash = transform.squash
-    return *gain_arguments(transform.gain), *((0.0, squash) if isinstance(squash, Tensor) else (squash, None))
+    inv_temperature, inv_softcap = transform
+    softcap_arguments = (0.0, inv_softcap) if isinstance(inv_softcap, Tensor) else (inv_softcap, None)
+    return *temperature_arguments(inv_temperature), *softcap_arguments
 
 
 def row_options() -> dict[str, Any]:

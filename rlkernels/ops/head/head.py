@@ -10,7 +10,7 @@ from rlkernels._checks import check_flag, checked_count
 from rlkernels.backends.vocab_interface import Transform
 from rlkernels.ops.arguments import FLOAT_DTYPES, check_tensor, result_dtype
 from rlkernels.ops.distributed import collectives
-from rlkernels.ops.head.head_products import Precision
+from rlkernels.ops.head.products import Precision
 from rlkernels.ops.head.sharding import Shard
 
 CPU_SCRATCH_BYTES, GPU_SCRATCH_BYTES = 512 * 10**6, 2 * 10**9
@@ -103,8 +103,8 @@ def sharded(
     if options.sync_free:
         raise ValueError("sync_free cannot be kept with a sharded vocabulary, where the host reads the shards' sizes")
     hidden = head.hidden
-    of_hidden = [hidden.shape[2], result_dtype(hidden).itemsize, hidden.requires_grad and torch.is_grad_enabled()]
-    compared = {"hidden's width, dtype and requires_grad": of_hidden, **(compared or {})}
+    described = [hidden.shape[2], result_dtype(hidden).itemsize, hidden.requires_grad and torch.is_grad_enabled()]
+    compared = {"hidden's width, dtype and requires_grad": described, **(compared or {})}
     shard = Shard(group, len(head.weight), head.ids, options.transform, options.entropy, compared)
     return options._replace(shard=shard)
 

@@ -6,8 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from rlkernels._checks import check_flag
-from rlkernels.ops.arguments import is_dtensor, warn_of_lost_gradients
+from rlkernels.ops.arguments import is_dtensor, result_dtype, warn_of_lost_gradients
 from rlkernels.ops.distributed import collectives, dtensors
 from rlkernels.ops.head import scoring
 from rlkernels.ops.head.head import (
@@ -22,11 +21,10 @@ from rlkernels.ops.head.head import (
     head_options,
     sharded,
 )
-from rlkernels.ops.head.recomputing_head import RecomputingHead
+from rlkernels.ops.head.loop import add_gradients
 from rlkernels.ops.head.scoring import Scored
-from rlkernels.ops.head.support import flat_support, to_compare
-from rlkernels.ops.head.support_head import score_support
-from rlkernels.ops.head.transform import make_transform
+from rlkernels.ops.head.support import flat_support, score_support, to_compare
+from rlkernels.ops.head.tiling import Chunk, TiledHead, scatter_scores, tile_heads
 from rlkernels.ops.registration import Derivative, Op
 from rlkernels.results import TokenScores
 
@@ -45,7 +43,6 @@ def linear_logprobs(
     entropy: bool = False,
     extra_ids: Tensor | None = None,
     support_ids: Tensor | None = None,
-    inplace_backward: bool = False,
     sync_free: bool = False,
     scratch_bytes: int | None = None,
     group: "collectives.Group | None" = None,
@@ -70,7 +67,6 @@ def linear_logprobs(
         support_ids: as in `token_logprobs`. Only those rows of the weight are multiplied, and the host never waits.
             The weight's gradient is still dense, and has the same bits in every run. Four bytes for each candidate are
             kept for the backward.
-        inplace_backward: does nothing. The only logits are tiles, which are always overwritten.
         sync_free: multiply every row, so that the host never waits for a GPU to count the rows that matter. Masked
             rows still have no effect. It cannot be combined with a sharded vocabulary.
         scratch_bytes: the most memory for tiles and float32 sums: by default 512 MB on a CPU and 2 GB on a GPU. Rows
@@ -79,7 +75,7 @@ def linear_logprobs(
             rank order, of any sizes. Ids are global. The gradient of `hidden` is summed over the ranks in float32. The
             ranks compare their ids and options, but not the values of `hidden` or of the incoming gradient.
 
-    The other arguments and the result are those of `token_logprobs`.
+    The other arguments and the result are those of `token_logprobs`, which alone has `inplace_backward`.
 
     DTensor heads:
         The scores are plain tensors, and each gradient has the placements of its parameter. The vocabulary stays
@@ -100,14 +96,13 @@ def linear_logprobs(
     head = Head(scoring.as_three_dims(hidden), weight, bias, ids)
     options = head_options(
         head,
-        make_transform(temperature, logit_scale, softcap, token_ids),
+        scoring.make_transform(temperature, logit_scale, softcap, token_ids),
         logits_dtype=logits_dtype,
         entropy=entropy,
         sync_free=sync_free,
         scratch_bytes=scratch_bytes,
         backend=backend,
     )
-    check_flag("inplace_backward", inplace_backward)
     warn_of_lost_gradients("linear_logprobs", {"temperature": temperature})
     scored = score_head(head, support, options) if group is None else _score_shard(head, support, options, group)
     return scoring.token_scores(scored, token_ids, entropy, extra_ids)
@@ -138,9 +133,12 @@ class _GradientInputs(NamedTuple):
 
 
 def _score(head: Head, options: HeadOptions) -> Scored:
-    tiled = RecomputingHead(head, options)
+    (tiled,) = tile_heads((head, options), keep_logits=False)
     tiled.check_rows()
-    return tiled.forward()
+    scored, live, shard = tiled.zero_scores(), tiled.live(), options.shard
+    for chunk in tiled.chunks(tiled.rows_to_multiply(live), live):
+        scatter_scores(scored, chunk.rows, tiled.score(chunk))
+    return shard.merged(scored, head.ids, options.transform, tiled.kernels) if shard else scored
 
 
 def _save(head: Head, scored: Scored) -> _Saved:
@@ -148,17 +146,75 @@ def _save(head: Head, scored: Scored) -> _Saved:
 
 
 def _backward(
-    saved: _Saved, options: HeadOptions, needed: Sequence[bool], *of_scores: Tensor | None
+    saved: _Saved, options: HeadOptions, needed: Sequence[bool], *grad_scores: Tensor | None
 ) -> list[Tensor | None]:
-    upstream = scoring.pack_upstream(saved.ids.shape[0], saved.hidden, *of_scores)
+    upstream = scoring.pack_upstream(saved.ids.shape[0], saved.hidden, *grad_scores)
     gradients = _gradients_op(_GradientInputs(upstream, saved), GradientOptions(options, Needed(*needed)))
     return [gradient if wanted else None for gradient, wanted in zip(gradients, needed, strict=True)]
 
 
 def _gradients(inputs: _GradientInputs, options: GradientOptions) -> Gradients:
-    hidden, weight, bias, ids, totals, picked = inputs.saved
-    tiled = RecomputingHead(Head(hidden, weight, bias, ids), options.head)
-    return tiled.backward(totals, picked, inputs.upstream, options.needed)
+    """One sweep over the vocabulary finishes the parameters' gradients, and those of as many hidden states as have
+    room for float32 sums. Each further group of hidden states takes another sweep, over its own rows alone.
+    """
+    (hidden, weight, bias, ids, _, _), needed, shard = inputs.saved, options.needed, options.head.shard
+    (head,) = tile_heads((Head(hidden, weight, bias, ids), options.head), keep_logits=False)
+    wanted = head.live() & (inputs.upstream != 0).any(1)
+    chunks = head.chunks(head.rows_to_multiply(wanted), wanted) if head.tiles else []
+
+    def room_for(parameter: Tensor) -> Tensor:
+        gradient = head.kernels.empty(parameter.shape, parameter.dtype, parameter.device)
+        return gradient if chunks else gradient.zero_()
+
+    # The shards' parts largely cancel, so they are added up before autograd rounds them to half precision.
+    hidden_dtype = result_dtype(hidden) if shard else hidden.dtype
+    out = Gradients(
+        head.kernels.empty(hidden.shape, hidden_dtype, hidden.device).zero_() if needed.hidden else None,
+        room_for(weight) if needed.weight else None,
+        room_for(bias) if needed.bias and bias is not None else None,
+    )
+    if chunks:
+        group, n_done = max(1, head.tiling.summed_rows // len(chunks[0].rows)), 0
+        if needed.weight or needed.bias:
+            _sweep(head, chunks, group if needed.hidden else 0, inputs, out)
+            n_done = group
+        for start in range(n_done, len(chunks) if needed.hidden else 0, group):
+            _sweep(head, chunks[start : start + group], group, inputs, Gradients(out.hidden, None, None))
+    if shard and out.hidden is not None:
+        collectives.all_sum(out.hidden, shard.group)
+    return out
+
+
+def _sweep(head: TiledHead, chunks: list[Chunk], n_summed: int, inputs: _GradientInputs, out: Gradients) -> None:
+    """Computes each tile again and adds up its gradients. The first `n_summed` chunks get their hidden states'."""
+    products, (upstream, saved) = head.products, inputs
+
+    def sum_for(name: str, target: Tensor) -> Tensor:
+        in_place = products.dtype_of_sum(target.dtype, len(chunks)) is target.dtype
+        return target if in_place else products.buffer(name, target.shape, products.sum_dtype)
+
+    states = [head.row_state(chunk.rows, saved.totals, saved.picked, upstream[chunk.rows]) for chunk in chunks]
+    hidden_sums = [
+        products.buffer(f"hidden sum {index}", (len(chunk.rows), head.width), products.sum_dtype)
+        for index, chunk in enumerate(chunks[:n_summed])
+    ]
+    for columns in head.tiles:
+        weight, bias = head.parameters(columns)
+        weight_sum = None if out.weight is None else sum_for("weight sum", out.weight[columns])
+        bias_sum = None if out.bias is None else sum_for("bias sum", out.bias[columns])
+        for index, (chunk, state) in enumerate(zip(chunks, states, strict=True)):
+            hidden = head.hidden(chunk)
+            logits = products.logits(hidden, weight, bias)
+            grad_logits = products.gradient_buffer(logits)
+            head.write_gradient(state, columns, logits, grad_logits)
+            sums = Gradients(hidden_sums[index] if index < n_summed else None, weight_sum, bias_sum)
+            add_gradients(products, grad_logits, hidden, weight, sums, columns, first_chunk=index == 0)
+        for target, total in ((out.weight, weight_sum), (out.bias, bias_sum)):
+            if target is not None and total is not None and target.dtype is not total.dtype:
+                target[columns] = total
+    if out.hidden is not None:
+        for chunk, total in zip(chunks, hidden_sums, strict=False):
+            out.hidden.view(-1, head.width).index_copy_(0, chunk.rows, total.to(out.hidden.dtype))
 
 
 # The host reads the count of rows.

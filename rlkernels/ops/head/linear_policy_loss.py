@@ -1,5 +1,7 @@
 """`linear_policy_loss`."""
 
+import functools
+import itertools
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
@@ -7,22 +9,12 @@ import torch
 from torch import Tensor
 
 from rlkernels._checks import check_flag
+from rlkernels.backends.interface import LossOutput, Tokens
 from rlkernels.objectives import KLPenalty, Objective
-from rlkernels.ops import torch_private
 from rlkernels.ops.arguments import is_dtensor, result_dtype, warn_of_lost_gradients
 from rlkernels.ops.distributed import collectives, dtensors
-from rlkernels.ops.head import scoring
-from rlkernels.ops.head.head import (
-    DIFFERENTIABLE,
-    Gradients,
-    Head,
-    HeadOptions,
-    Needed,
-    check_head,
-    head_options,
-    sharded,
-)
-from rlkernels.ops.head.keeping_head import KeepingHead, Result
+from rlkernels.ops.head import loop, scoring
+from rlkernels.ops.head.head import DIFFERENTIABLE, Gradients, Head, HeadOptions, check_head, head_options, sharded
 from rlkernels.ops.head.linear_logprobs import score_head
 from rlkernels.ops.head.loss import (
     HeadLoss,
@@ -32,10 +24,13 @@ from rlkernels.ops.head.loss import (
     as_policy_loss,
     check_options,
     plan_loss,
+    token_gradients,
 )
+from rlkernels.ops.head.scoring import Scored
 from rlkernels.ops.head.support import flat_support, to_compare
-from rlkernels.ops.head.transform import make_transform
+from rlkernels.ops.head.tiling import Chunk, TiledHead, scatter_scores, tile_heads
 from rlkernels.ops.registration import Derivative, Op
+from rlkernels.ops.tokens.policy_loss import run_loss
 from rlkernels.results import LOSS_FIELDS, ScoredLoss, TokenScores
 
 
@@ -67,7 +62,6 @@ def linear_policy_loss(
     entropy: bool = False,
     extra_ids: Tensor | None = None,
     support_ids: Tensor | None = None,
-    inplace_backward: bool = False,
     sync_free: bool = False,
     scratch_bytes: int | None = None,
     group: "collectives.Group | None" = None,
@@ -127,10 +121,9 @@ def linear_policy_loss(
     support = flat_support(support_ids, token_ids)
     head = Head(scoring.as_three_dims(hidden), weight, bias, ids)
     check_flag("entropy", entropy)
-    check_flag("inplace_backward", inplace_backward)
     options = head_options(
         head,
-        make_transform(temperature, logit_scale, softcap, token_ids, cu_seqlens),
+        scoring.make_transform(temperature, logit_scale, softcap, token_ids, cu_seqlens),
         logits_dtype=logits_dtype,
         entropy=True if entropy_coef > 0 else entropy,
         sync_free=sync_free,
@@ -145,11 +138,6 @@ def linear_policy_loss(
     value, totals, flat = _loss(*arguments) if group is None else _shard_loss(*arguments, group)
     loss, stats = as_policy_loss(value, totals, plan.spec, token_ids)
     return ScoredLoss(loss, stats, scoring.token_scores(flat, token_ids, options.entropy, extra_ids))
-
-
-def _needed(head: Head) -> Needed:
-    parameters = (getattr(head, name) for name in DIFFERENTIABLE)
-    return Needed(*[x is not None and x.requires_grad and torch.is_grad_enabled() for x in parameters])
 
 
 @collectives.outside_graphs
@@ -167,7 +155,7 @@ def _shard_loss(
         options.scratch_bytes,
         spec.objective.reads_sequence,
         spec.reduction.per_token,
-        any(_needed(head)),
+        any(loop.needed_gradients(head)),
     ]
     compared = {
         "scratch_bytes, the objective, the reduction and the need for a gradient": [
@@ -185,10 +173,9 @@ def _loss(
     head: Head, support: Tensor | None, options: HeadOptions, inputs: LossInputs, plan: LossPlan
 ) -> tuple[Tensor, Tensor, TokenScores]:
     """The loss, its totals, and the flat scores."""
-    needed = _needed(head)
+    needed = loop.needed_gradients(head)
     if any(needed) and support is None and not plan.spec.reduction.per_token:
-        dtypes = head.hidden.dtype, head.weight.dtype, None if head.bias is None else head.bias.dtype
-        result = _loss_op(_Inputs(*head, inputs), _Options(options, plan, needed, *dtypes, torch_private.is_traced()))
+        result = _loss_op(_Inputs(*head, inputs), _Options(options, plan, loop.plan_gradients(head, needed)))
         return result.loss, result.totals, TokenScores(result.logprobs, result.entropy, result.extra_logprobs)
 
     # Without a gradient there is nothing to keep, and terms that are not reduced get theirs only in the backward. The
@@ -209,79 +196,111 @@ class _Inputs(NamedTuple):
 class _Options(NamedTuple):
     head: HeadOptions
     loss: LossPlan
-    needed: Needed
-    hidden_dtype: torch.dtype
-    weight_dtype: torch.dtype
-    bias_dtype: torch.dtype | None
-    traced: bool  # then each output's dtype must be known beforehand, and none may be overwritten
+    gradients: loop.GradientPlan
 
 
-class _Saved(NamedTuple):
-    of_hidden: Tensor | None
+class _Result(NamedTuple):
+    loss: Tensor
+    totals: Tensor
+    logprobs: Tensor
+    entropy: Tensor
+    extra_logprobs: Tensor
+    grad_hidden: Tensor | None
     hidden_factors: Tensor | None
-    of_weight: Tensor | None
-    of_bias: Tensor | None
+    grad_weight: Tensor | None
+    grad_bias: Tensor | None
 
 
-def _forward(inputs: _Inputs, options: _Options) -> Result:
-    head = Head(inputs.hidden, inputs.weight, inputs.bias, inputs.ids)
-    loss = HeadLoss(inputs.ids, inputs.loss, options.loss, options.head.backend)
-    tiled = KeepingHead(head, options.head, loss, options.needed, narrow_sums=not options.traced)
-    return tiled.run(options.loss.spec.objective.reads_sequence)
+def _forward(inputs: _Inputs, options: _Options) -> _Result:
+    (head,) = tile_heads((Head(inputs.hidden, inputs.weight, inputs.bias, inputs.ids), options.head), keep_logits=True)
+    head.check_rows()
+    loss = _PolicyChunkLoss(head, HeadLoss(inputs.ids, inputs.loss, options.loss, options.head.backend))
+    groups = _groups(head, inputs.loss.tokens, options.loss.spec.objective.reads_sequence)
+    gradients = loop.run_loop(head, loss, groups, options.gradients)
+
+    policy, *others = (part for part in loss.parts() if part is not None)
+    scores = loss.scored.logprobs, loss.scored.entropy, loss.scored.extra_logprobs
+    return _Result(sum((part.loss for part in others), policy.loss), policy.totals, *scores, *gradients)
 
 
-def _fake(inputs: _Inputs, options: _Options) -> Result:
+class _PolicyChunkLoss:
+    """The per-token kernels are a millionth of the head's work, so each chunk simply runs them on the whole batch.
+
+    A token that has no score yet affects no other sequence.
+    """
+
+    def __init__(self, head: TiledHead, loss: HeadLoss) -> None:
+        self._head, self._loss, self.scored = head, loss, head.zero_scores()
+        self._top_terms = torch.zeros_like(self.scored.logprobs) if loss.has_top else None
+        self._parts: list[LossOutput | None] | None = None
+
+    def add_scores(self, chunk: Chunk, scored: Scored) -> None:
+        scatter_scores(self.scored, chunk.rows, scored)
+        if self._top_terms is not None:
+            self._top_terms[chunk.rows] = self._loss.top_terms(self.scored, chunk.rows)
+        self._parts = None
+
+    def parts(self) -> list[LossOutput | None]:
+        """Of the scores so far."""
+        if self._parts is None:
+            parts, backend = self._loss.parts(self.scored, self._top_terms), self._head.options.backend
+            self._parts = [None if part is None else run_loss(*part, True, backend) for part in parts]
+        return self._parts
+
+    def upstream(self, chunk: Chunk) -> Tensor:
+        rows, grad_extra = chunk.rows, None
+        gradients = (None if part is None else token_gradients(part, rows) for part in self.parts())
+        grad_logprobs, grad_entropy, grad_top_terms = gradients
+        if grad_top_terms is not None:
+            grad_extra = grad_top_terms[:, None] * self._loss.centering_slopes(self.scored, rows)
+        return scoring.pack_upstream(len(rows), self.scored.logprobs, grad_logprobs, grad_entropy, grad_extra)
+
+    def tile_gradient(self, active: loop.ActiveRows) -> loop.TileGradient:
+        state = self._head.row_state(active.chunk.rows, self.scored.totals, self.scored.picked, active.upstream)
+        return functools.partial(self._head.write_gradient, state)
+
+
+def _groups(head: TiledHead, tokens: Tokens, whole_sequences: bool) -> list[list[Chunk]]:
+    """Only a sequence that is longer than a chunk makes a group of more than one."""
+    live = head.live()
+    rows = head.rows_to_multiply(live)
+    if not whole_sequences or not len(rows):
+        return [[chunk] for chunk in head.chunks(rows, live)]
+    cuts, starts = [0], _sequence_starts(tokens, rows, head.options.sync_free)
+    for start, end in itertools.pairwise(sorted({0, *starts, len(rows)})):
+        if end - cuts[-1] > head.tiling.rows and start > cuts[-1]:
+            cuts.append(start)
+    return [head.chunks(rows[start:end], live) for start, end in itertools.pairwise([*cuts, len(rows)])]
+
+
+def _sequence_starts(tokens: Tokens, rows: Tensor, sync_free: bool) -> list[int]:
+    """As places in `rows`."""
+    n_tokens, length = tokens.logprobs.numel(), tokens.logprobs.shape[1]
+    if sync_free:
+        return list(range(0, n_tokens, length)) if tokens.cu_seqlens is None else []
+    starts = torch.arange(0, n_tokens, length, device=rows.device)
+    return torch.searchsorted(rows, starts if tokens.cu_seqlens is None else tokens.cu_seqlens.long()).tolist()
+
+
+def _fake(inputs: _Inputs, options: _Options) -> _Result:
     hidden, weight, bias, ids, _ = inputs
-    scored, dtype, needed = (
-        scoring.empty_scored(ids, hidden, options.head.entropy),
-        result_dtype(hidden),
-        options.needed,
-    )
-    has_factors = needed.hidden and hidden.dtype is torch.float16
-    return Result(
-        loss=hidden.new_empty((), dtype=dtype),
-        totals=hidden.new_empty(len(LOSS_FIELDS), dtype=torch.float64),
-        logprobs=scored.logprobs,
-        entropy=scored.entropy,
-        extra_logprobs=scored.extra_logprobs,
-        of_hidden=hidden.new_empty(hidden.shape) if needed.hidden else None,
-        hidden_factors=hidden.new_empty((*hidden.shape[:2], 1), dtype=dtype) if has_factors else None,
-        of_weight=weight.new_empty(weight.shape, dtype=dtype) if needed.weight else None,
-        of_bias=bias.new_empty(bias.shape, dtype=dtype) if needed.bias and bias is not None else None,
+    scored = scoring.empty_scored(ids, hidden, options.head.entropy)
+    return _Result(
+        hidden.new_empty((), dtype=result_dtype(hidden)),
+        hidden.new_empty(len(LOSS_FIELDS), dtype=torch.float64),
+        scored.logprobs,
+        scored.entropy,
+        scored.extra_logprobs,
+        *loop.fake_kept_gradients(Head(hidden, weight, bias, ids), options.gradients.needed),
     )
 
 
-def _save(inputs: _Inputs, result: Result) -> _Saved:
-    return _Saved(result.of_hidden, result.hidden_factors, result.of_weight, result.of_bias)
+def _save(inputs: _Inputs, result: _Result) -> loop.KeptGradients:
+    return loop.KeptGradients(result.grad_hidden, result.hidden_factors, result.grad_weight, result.grad_bias)
 
 
-def _backward(saved: _Saved, options: _Options, needed: Sequence[bool], of_loss: Tensor) -> Gradients:
-    wanted = Needed(*needed)
-    if any(now and not then for now, then in zip(wanted, options.needed, strict=True)):
-        raise RuntimeError("linear_policy_loss was traced without this gradient; trace it on tensors that require one")
-    in_place = not (options.traced or torch_private.graph_is_retained())
-
-    def scaled(gradient: Tensor | None, dtype: torch.dtype | None, row_factors: Tensor | None = None) -> Tensor:
-        assert gradient is not None and dtype is not None
-        # A factor with a dimension stays float32 beside a half-precision gradient.
-        factor = of_loss[None] if row_factors is None else of_loss * row_factors
-        return _scale_in_place(gradient, factor, dtype) if in_place else (gradient * factor).to(dtype)
-
-    row_factors = saved.hidden_factors if options.hidden_dtype is torch.float16 else None
-    return Gradients(
-        scaled(saved.of_hidden, options.hidden_dtype, row_factors) if wanted.hidden else None,
-        scaled(saved.of_weight, options.weight_dtype) if wanted.weight else None,
-        scaled(saved.of_bias, options.bias_dtype) if wanted.bias else None,
-    )
-
-
-def _scale_in_place(gradient: Tensor, factor: Tensor, dtype: torch.dtype) -> Tensor:
-    """In one pass on a GPU. A CPU would mix dtypes through copies, and can see for free that a factor is 1."""
-    if gradient.is_cpu and factor.numel() == 1:
-        return (gradient if factor.item() == 1 else gradient.mul_(factor.item())).to(dtype)
-    return torch.mul(
-        gradient, factor, out=gradient if gradient.dtype is dtype else torch.empty_like(gradient, dtype=dtype)
-    )
+def _backward(saved: loop.KeptGradients, options: _Options, needed: Sequence[bool], grad_loss: Tensor) -> Gradients:
+    return loop.scale_kept(saved, options.gradients, needed, grad_loss)
 
 
 # The host reads which rows are live, and which of them have a gradient.

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from rlkernels._checks import check_number
-from rlkernels.backends.interface import LossSpec, Tokens
+from rlkernels.backends.interface import LossOutput, LossSpec, Tokens
 from rlkernels.backends.vocab_interface import IGNORED_ID
 from rlkernels.objectives import DPPO, KLPenalty, Objective, Reinforce, ScoreCentering
 from rlkernels.ops.arguments import FLOAT_DTYPES, check_tensor, warn_of_lost_gradients
@@ -153,6 +153,13 @@ def plan_loss(options: LossOptions, ids: Tensor, token_ids: Tensor, dtype: torch
 def as_policy_loss(loss: Tensor, totals: Tensor, spec: LossSpec, token_ids: Tensor) -> PolicyLoss:
     unbatched = spec.reduction.per_token and token_ids.dim() == 1
     return PolicyLoss(loss.squeeze(0) if unbatched else loss, LossStats(totals, spec.kl_penalty is not None))
+
+
+def token_gradients(part: LossOutput, rows: Tensor) -> Tensor:
+    """The gradient of a loss by its values at `rows`."""
+    assert part.gradient is not None and part.denominator is not None
+    unscaled = part.gradient.view(-1)[rows]
+    return torch.where(unscaled == 0, 0, unscaled * part.denominator.reciprocal().to(unscaled.dtype))
 
 
 class Parts(NamedTuple):

@@ -1,15 +1,22 @@
-"""The per-row tensors around the vocabulary kernels: the ids that go in, and the scores that come out."""
+"""What surrounds the vocabulary kernels: the ids and temperatures that go in, and the scores that come out."""
 
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from rlkernels.backends.vocab_interface import IGNORED_ID, RowScores
+from rlkernels._checks import check_number
+from rlkernels.backends.vocab_interface import IGNORED_ID, RowScores, Transform
+from rlkernels.ops import torch_private
 from rlkernels.ops.arguments import INDEX_DTYPES, REAL_DTYPES, check_tensor, result_dtype
+from rlkernels.ops.schema import on_device
+from rlkernels.ops.tokens.inputs import checked_offsets
 from rlkernels.results import TokenScores
 
 SCORES = ("logprobs", "entropy", "extra_logprobs")
+# Within these bounds float32 holds the gradient's factor of inv_temperature².
+_SMALLEST, _LARGEST = 1e-15, 1e15
+_RULE = "temperature, logit_scale and softcap must be positive, and within a factor of 1e15 of each other"
 
 
 class Scored(NamedTuple):
@@ -76,6 +83,75 @@ def check_id_range(ids: Tensor, vocab_size: int, extra_name: str = "extra_ids") 
         )
 
 
+def check_rows(ids: Tensor, transform: Transform, vocab_size: int, extra_name: str = "extra_ids") -> None:
+    """The ids and the temperatures of the live rows. On a GPU, a bad one of either makes its row NaN."""
+    check_id_range(ids, vocab_size, extra_name)
+    if isinstance(transform.inv_temperature, Tensor) and ids.is_cpu:
+        unusable = transform.inv_temperature.isnan() & (ids[:, 0] != IGNORED_ID)
+        if unusable.any():
+            raise ValueError(f"{_RULE}; they are not for token {int(unusable.nonzero()[0])}")
+
+
+def make_transform(
+    temperature: float | Tensor,
+    logit_scale: float,
+    softcap: float | None,
+    token_ids: Tensor,
+    cu_seqlens: Tensor | None = None,
+) -> Transform:
+    """Where the values are tensors, a result that is out of bounds becomes NaN, since reading it could be a sync."""
+    check_number("logit_scale", logit_scale, finite=True)
+    if softcap is not None:
+        check_number("softcap", softcap, finite=True)
+    if isinstance(temperature, Tensor):
+        temperature = _per_row(temperature, token_ids, cu_seqlens)
+    else:
+        check_number("temperature", temperature, finite=True)
+        if not torch_private.is_traced():
+            return _on_host(float(temperature), float(logit_scale), None if softcap is None else float(softcap))
+        temperature = on_device([temperature], token_ids.device)[0]
+
+    scale = on_device([logit_scale], token_ids.device)[0]
+    cap = None if softcap is None else on_device([softcap], token_ids.device)[0]
+    inv_temperature, inv_softcap = (scale / temperature, None) if cap is None else (cap / temperature, scale / cap)
+    usable = _in_bounds(inv_temperature)
+    if inv_softcap is not None:
+        usable = usable & _in_bounds(inv_softcap)
+    return Transform(inv_temperature.where(usable, torch.nan), inv_softcap)
+
+
+def _on_host(temperature: float, scale: float, cap: float | None) -> Transform:
+    inv_temperature, inv_softcap = (scale / temperature, None) if cap is None else (cap / temperature, scale / cap)
+    if not all(factor is None or _SMALLEST <= factor <= _LARGEST for factor in (inv_temperature, inv_softcap)):
+        raise ValueError(f"{_RULE}; got {temperature}, {scale} and {cap}")
+    return Transform(inv_temperature, inv_softcap)
+
+
+def _in_bounds(factor: Tensor) -> Tensor:
+    return (factor >= _SMALLEST) & (factor <= _LARGEST)
+
+
+def _per_row(temperature: Tensor, token_ids: Tensor, cu_seqlens: Tensor | None) -> Tensor:
+    """Flat and float64, or 0-d if it is one value."""
+    if temperature.dim() == 0:
+        check_tensor("temperature", temperature, REAL_DTYPES, None if temperature.is_cpu else token_ids.device)
+        return on_device([temperature.detach()], token_ids.device)[0]
+    check_tensor("temperature", temperature, REAL_DTYPES, token_ids.device)
+    shape = token_ids.shape
+    if cu_seqlens is not None:
+        offsets = checked_offsets(cu_seqlens, "token_ids", token_ids)
+        if temperature.shape == (offsets.shape[0] - 1, 1) and offsets.shape[0] > 1:
+            # Unlike repeat_interleave, a search takes no sync and stays in bounds whatever the offsets hold.
+            places = torch.arange(token_ids.numel(), device=token_ids.device)
+            temperature = temperature[torch.searchsorted(offsets[1:-1].long(), places, right=True)].view(shape)
+    if temperature.shape != shape and (len(shape) < 2 or temperature.shape != (*shape[:-1], 1)):
+        raise ValueError(
+            f"temperature must be a number, or have the shape of token_ids, {list(shape)}, or have one value a "
+            f"sequence as [B, 1]; got {list(temperature.shape)}"
+        )
+    return temperature.detach().double().expand(shape).flatten()
+
+
 def as_three_dims(rows: Tensor) -> Tensor:
     """`[..., width]` as `[B, T, width]`. Two strides describe `x[:, :-1]`, which one could not."""
     while rows.dim() < 3:
@@ -106,9 +182,9 @@ def token_scores(flat: Scored | TokenScores, token_ids: Tensor, entropy: bool, e
 
 
 def pack_upstream(
-    n_rows: int, like: Tensor, of_logprobs: Tensor | None, of_entropy: Tensor | None, of_extra: Tensor | None
+    n_rows: int, like: Tensor, grad_logprobs: Tensor | None, grad_entropy: Tensor | None, grad_extra: Tensor | None
 ) -> Tensor:
     """The `upstream` of `logits_gradient`, from the gradients of the scores. Unused extra ids are left out."""
     zeros = like.new_zeros((n_rows, 1), dtype=result_dtype(like))
-    columns = [zeros if g is None or g.shape[0] == 0 else g[:, None] for g in (of_entropy, of_logprobs)]
-    return torch.cat(columns if of_extra is None else [*columns, of_extra], 1)
+    columns = [zeros if g is None or g.shape[0] == 0 else g[:, None] for g in (grad_entropy, grad_logprobs)]
+    return torch.cat(columns if grad_extra is None else [*columns, grad_extra], 1)

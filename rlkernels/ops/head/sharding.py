@@ -56,7 +56,9 @@ class Shard:
         gathered = collectives.all_gather(torch.cat([own.totals, own.picked], 1), self.group)
         partials, picked_by_rank = gathered.split([own.totals.shape[1], own.picked.shape[1]], 2)
         whole = own._replace(picked=picked_by_rank.sum(0))
-        kernels.merge_partials(partials.contiguous(), whole.picked, ids, self.vocab_size, transform.gain, whole.scores)
+        kernels.merge_partials(
+            partials.contiguous(), whole.picked, ids, self.vocab_size, transform.inv_temperature, whole.scores
+        )
         return whole
 
 

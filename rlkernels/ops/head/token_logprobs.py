@@ -8,17 +8,21 @@ from torch import Tensor
 
 from rlkernels import backends
 from rlkernels._checks import check_flag
-from rlkernels.backends.vocab_interface import Tile
+from rlkernels.backends.vocab_interface import Tile, Transform
 from rlkernels.ops import torch_private
 from rlkernels.ops.arguments import FLOAT_DTYPES, awaited, check_tensor, is_dtensor, warn_of_lost_gradients
 from rlkernels.ops.distributed import collectives, dtensors
 from rlkernels.ops.head import scoring
-from rlkernels.ops.head.logits import LogitsOptions, check_rows_are_apart
 from rlkernels.ops.head.scoring import Scored
 from rlkernels.ops.head.sharding import Shard
-from rlkernels.ops.head.support import flat_support, to_compare
-from rlkernels.ops.head.support_logits import score_support
-from rlkernels.ops.head.transform import check_gains, make_transform
+from rlkernels.ops.head.support import (
+    Slots,
+    SupportScored,
+    empty_support_scored,
+    flat_support,
+    to_compare,
+    without_logits,
+)
 from rlkernels.ops.registration import Derivative, Op
 from rlkernels.results import TokenScores
 
@@ -84,7 +88,7 @@ def token_logprobs(
     check_tensor("logits", logits, FLOAT_DTYPES)
     ids = scoring.gather_ids("logits", logits, token_ids, mask, extra_ids, is_shard=group is not None)
     support = flat_support(support_ids, token_ids)
-    transform = make_transform(temperature, logit_scale, softcap, token_ids)
+    transform = scoring.make_transform(temperature, logit_scale, softcap, token_ids)
     check_flag("entropy", entropy)
     check_flag("inplace_backward", inplace_backward)
     warn_of_lost_gradients("token_logprobs", {"temperature": temperature})
@@ -93,9 +97,17 @@ def token_logprobs(
     # Autograd does not check the version of a tensor that was saved through hooks, as under activation checkpointing,
     # so another op would take the gradient for its logits without an error.
     in_place = inplace_backward and (torch.compiler.is_compiling() or not torch_private.saves_through_hooks())
-    rows, options = _Rows(logits, ids), LogitsOptions(transform, entropy, in_place, backend)
+    rows, options = _Rows(logits, ids), _Options(transform, entropy, in_place, backend)
     scored = _score_rows(rows, support, options) if group is None else _score_shard(rows, support, options, group)
     return scoring.token_scores(scored, token_ids, entropy, extra_ids)
+
+
+class _Options(NamedTuple):
+    transform: Transform
+    entropy: bool
+    in_place: bool
+    backend: str | None
+    shard: Shard | None = None
 
 
 class _Rows(NamedTuple):
@@ -119,29 +131,40 @@ class _GradientInputs(NamedTuple):
     upstream: Tensor
 
 
-def _score_rows(rows: _Rows, support: Tensor | None, options: LogitsOptions) -> Scored:
-    return _scores_op(rows, options) if support is None else score_support(rows.logits, rows.ids, support, options)
+def _score_rows(rows: _Rows, support: Tensor | None, options: _Options) -> Scored:
+    if support is None:
+        return _scores_op(rows, options)
+    logits = rows.logits
+    kept = logits.detach() if options.in_place else logits.new_empty(()).expand(logits.shape)
+    return without_logits(_support_scores_op(_SupportRows(logits, kept, rows.ids, support), options))
 
 
 @collectives.outside_graphs
-def _score_shard(rows: _Rows, support: Tensor | None, options: LogitsOptions, group: collectives.Group) -> Scored:
+def _score_shard(rows: _Rows, support: Tensor | None, options: _Options, group: collectives.Group) -> Scored:
     compared = to_compare(support, rows.ids)
     shard = Shard(group, rows.logits.shape[2], rows.ids, options.transform, options.entropy, compared)
     return _score_rows(rows, support, options._replace(shard=shard))
 
 
-def _score(rows: _Rows, options: LogitsOptions) -> Scored:
+def _check_rows_are_apart(logits: Tensor) -> None:
+    extent = logits.shape[2]
+    for stride, size in sorted(zip(logits.stride()[:2], logits.shape[:2], strict=True)):
+        if size > 1 and stride < extent and logits.numel():
+            raise ValueError("inplace_backward needs logits whose rows do not share memory; got an expanded tensor")
+        extent += (size - 1) * stride
+
+
+def _score(rows: _Rows, options: _Options) -> Scored:
     (logits, ids), transform, shard = rows, options.transform, options.shard
     kernels, vocab_size = backends.select(options.backend, logits), shard.vocab_size if shard else logits.shape[2]
-    scoring.check_id_range(ids, vocab_size)
-    check_gains(transform, ids)
+    scoring.check_rows(ids, transform, vocab_size)
     if options.in_place:
-        check_rows_are_apart(logits)
+        _check_rows_are_apart(logits)
     scored = scoring.empty_scored(ids, logits, options.entropy)
     if logits.shape[2]:
         tile, partial = Tile(awaited(logits), ids, shard.offset if shard else 0), torch.empty_like(scored.totals)
         kernels.scan_logits(tile, transform, options.entropy, partial, scored.picked)
-        kernels.merge_partials(partial[None], scored.picked, ids, vocab_size, transform.gain, scored.scores)
+        kernels.merge_partials(partial[None], scored.picked, ids, vocab_size, transform.inv_temperature, scored.scores)
     return shard.merged(scored, ids, transform, kernels) if shard else scored
 
 
@@ -149,17 +172,15 @@ def _save(rows: _Rows, scored: Scored) -> _Saved:
     return _Saved(*rows, scored.totals, scored.picked)
 
 
-def _backward(
-    saved: _Saved, options: LogitsOptions, needed: Sequence[bool], *of_scores: Tensor | None
-) -> tuple[Tensor]:
+def _backward(saved: _Saved, options: _Options, needed: Sequence[bool], *grad_scores: Tensor | None) -> tuple[Tensor]:
     logits, ids, totals, picked = saved
-    upstream = scoring.pack_upstream(ids.shape[0], logits, *of_scores)
+    upstream = scoring.pack_upstream(ids.shape[0], logits, *grad_scores)
     out, source = (logits.detach(), None) if options.in_place else (logits.new_empty(logits.shape), logits)
     _gradient_op(_GradientInputs(out, source, ids, totals, picked, upstream), options)
     return (out,)
 
 
-def _write_gradient(inputs: _GradientInputs, options: LogitsOptions) -> None:
+def _write_gradient(inputs: _GradientInputs, options: _Options) -> None:
     out, logits, ids, totals, picked, upstream = inputs
     if out.shape[2]:
         tile = Tile(awaited(out if logits is None else logits), ids, options.shard.offset if options.shard else 0)
@@ -176,3 +197,86 @@ _scores_op = Op(
     Derivative(scoring.SCORES, ("logits",), _save, _backward),
 )
 _gradient_op = Op("token_logprobs_backward", _write_gradient, lambda *_: None, mutates="out")
+
+
+# Over a support, the op reads K logits of a row, and keeps no others for the backward.
+
+
+class _SupportRows(NamedTuple):
+    logits: Tensor
+    kept: Tensor  # the logits if their gradient is to replace them, or else only something of their shape and dtype
+    ids: Tensor
+    support: Tensor
+
+
+class _SupportSaved(NamedTuple):
+    kept: Tensor
+    ids: Tensor
+    support: Tensor
+    slot_logits: Tensor
+    totals: Tensor
+    picked: Tensor
+
+
+class _SupportGradientInputs(NamedTuple):
+    out: Tensor
+    ids: Tensor
+    support: Tensor
+    slot_logits: Tensor
+    totals: Tensor
+    picked: Tensor
+    upstream: Tensor
+
+
+def _score_support(rows: _SupportRows, options: _Options) -> SupportScored:
+    logits, (batch, length, width) = awaited(rows.logits.detach()), rows.logits.shape
+    kernels = backends.select(options.backend, logits)
+    scoring.check_rows(rows.ids, options.transform, options.shard.vocab_size if options.shard else width)
+    if options.in_place:
+        _check_rows_are_apart(logits)
+    slots, out = Slots(rows.ids, rows.support, options.transform, width, options.shard), _fake_support(rows, options)
+    if width:
+        index = slots.columns.clamp(min=0).unflatten(0, (batch, length))
+        out.slot_logits.copy_(logits.gather(2, index).flatten(0, 1))
+    out.slot_logits.masked_fill_(slots.columns < 0, 0)
+    slots.score(kernels, out)
+    return out
+
+
+def _fake_support(rows: _SupportRows, options: _Options) -> SupportScored:
+    return empty_support_scored(rows.ids, rows.support, rows.logits, options.entropy)
+
+
+def _save_support(rows: _SupportRows, out: SupportScored) -> _SupportSaved:
+    return _SupportSaved(rows.kept, rows.ids, rows.support, out.slot_logits, out.totals, out.picked)
+
+
+def _support_backward(
+    saved: _SupportSaved, options: _Options, needed: Sequence[bool], *grad_scores: Tensor | None
+) -> tuple[Tensor]:
+    logits, *rest = saved
+    upstream = scoring.pack_upstream(saved.ids.shape[0], logits, *grad_scores)
+    out = logits.detach() if options.in_place else logits.new_empty(logits.shape)
+    _support_gradient_op(_SupportGradientInputs._make([out, *rest, upstream]), options)
+    return (out,)
+
+
+def _write_support_gradient(inputs: _SupportGradientInputs, options: _Options) -> None:
+    out, (batch, length, width) = awaited(inputs.out), inputs.out.shape
+    if width:
+        slots = Slots(inputs.ids, inputs.support, options.transform, width, options.shard)
+        kernels = backends.select(options.backend, out)
+        gradient = slots.gradient(kernels, inputs.slot_logits, inputs.totals, inputs.picked, inputs.upstream)
+        index, values = (x.unflatten(0, (batch, length)) for x in (slots.columns.clamp(min=0), gradient.to(out.dtype)))
+        # Empty slots add 0 to the first column. No column gets two other terms, so their order cannot matter.
+        out.zero_().scatter_add_(2, index, values)
+    torch.autograd.graph.increment_version(inputs.out)
+
+
+_support_scores_op = Op(
+    "support_logprobs",
+    _score_support,
+    _fake_support,
+    Derivative(scoring.SCORES, ("logits",), _save_support, _support_backward),
+)
+_support_gradient_op = Op("support_logprobs_backward", _write_support_gradient, lambda *_: None, mutates="out")

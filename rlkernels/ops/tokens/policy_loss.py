@@ -201,15 +201,15 @@ def _fake_loss(tokens: Tokens, options: _Options) -> LossOutput:
     )
 
 
-def _backward(saved: _Saved, options: _Options, needed: Sequence[bool], of_loss: Tensor) -> tuple[Tensor]:
+def _backward(saved: _Saved, options: _Options, needed: Sequence[bool], grad_loss: Tensor) -> tuple[Tensor]:
     (gradient, denominator), dtype = saved, options.gradient_dtype
     assert dtype is not None
     if options.kernels is None or torch_private.is_traced():
-        return (_scale_op(_Unscaled(gradient, denominator, of_loss), _ScaleOptions(dtype, options.backend)),)
+        return (_scale_op(_Unscaled(gradient, denominator, grad_loss), _ScaleOptions(dtype, options.backend)),)
     # Without retain_graph nothing reads the saved gradient again, so it can become the result.
     in_place = gradient.dtype is dtype and not torch_private.graph_is_retained()
     out = gradient if in_place else torch.empty_like(gradient, dtype=dtype)
-    options.kernels.scale_gradient(gradient, of_loss, denominator, out)
+    options.kernels.scale_gradient(gradient, grad_loss, denominator, out)
     return (out,)
 
 

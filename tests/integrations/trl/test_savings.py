@@ -73,7 +73,7 @@ def test_one_setting_turns_the_savings_off():
     assert tokens_run(savings=False, num_iterations=2) == [step, step]
 
 
-def head_products(trainer, work):
+def products(trainer, work):
     """With the whole vocabulary, in units of one product of one row. Two heads differ in nothing else."""
     flops = []
     for vocab_size in (VOCAB, 1000 * VOCAB):
@@ -125,8 +125,8 @@ def test_a_row_costs_the_head_three_products_and_candidates_cost_it_none():
     def trainer(model):
         return make_trainer(ours, model)
 
-    assert head_products(trainer, lambda each: run_loss(each, plain)) == live.sum() + 2 * live[[0, 1, 4, 5]].sum()
-    assert head_products(trainer, old_logprobs) == 0
+    assert products(trainer, lambda each: run_loss(each, plain)) == live.sum() + 2 * live[[0, 1, 4, 5]].sum()
+    assert products(trainer, old_logprobs) == 0
 
 
 def test_candidates_give_stock_logprobs_with_and_without_the_entropy():

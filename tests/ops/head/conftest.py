@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from rlkernels.ops.head import head_products
+from rlkernels.ops.head import products
 
 
 @pytest.fixture
@@ -14,7 +14,7 @@ def float32_output(monkeypatch):
                 assert operands[-1].dtype is operands[-2].dtype and operands[-1].itemsize == 2
                 assert out.dtype is out_dtype is torch.float32
                 # The check of torch 2.9's `_addmm_dtype_out_cuda`.
-                assert head_products.FULL_OUT_DTYPE or operands[0].dtype is operands[-1].dtype
+                assert products.FULL_OUT_DTYPE or operands[0].dtype is operands[-1].dtype
                 assert out.shape == (operands[-2].shape[0], operands[-1].shape[1])
                 with pytest.raises(NotImplementedError, match=r"mm\.dtype_out' with arguments from the 'CPU'"):
                     product(*operands, out=out, out_dtype=out_dtype, **options)
@@ -24,6 +24,6 @@ def float32_output(monkeypatch):
         return stand_in
 
     for name in ("has_matrix_instructions", "has_float32_output"):
-        monkeypatch.setattr(head_products, name, lambda *_: True)
+        monkeypatch.setattr(products, name, lambda *_: True)
     for name in ("mm", "addmm"):
         monkeypatch.setattr(torch, name, with_out_dtype(getattr(torch, name)))

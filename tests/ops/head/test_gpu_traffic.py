@@ -15,7 +15,7 @@ import rlkernels as rk
 from rlkernels import backends
 from rlkernels.backends.interface import LossOutput
 from rlkernels.backends.vocab_interface import empty
-from rlkernels.ops.head import head_products
+from rlkernels.ops.head import products
 
 WIDTH, VOCAB_SIZE = 4096, 151_936
 H100_BYTES, H100_FLOPS = 3.0e12, 750e12  # a second
@@ -73,8 +73,8 @@ class Card(TorchDispatchMode):
 def count(step, n_rows, monkeypatch):
     card = Card()
     monkeypatch.setattr(backends, "select", lambda *_: card.kernels())
-    monkeypatch.setattr(head_products, "has_float32_output", lambda _: True)
-    monkeypatch.setattr(head_products, "FULL_OUT_DTYPE", True)
+    monkeypatch.setattr(products, "has_float32_output", lambda _: True)
+    monkeypatch.setattr(products, "FULL_OUT_DTYPE", True)
     with torch.device("meta"):
         leaves = [torch.empty(n, WIDTH, dtype=torch.bfloat16, requires_grad=True) for n in (n_rows, VOCAB_SIZE)]
         ids, values = torch.empty(n_rows, dtype=torch.int64), torch.empty(n_rows)

@@ -5,7 +5,7 @@ import torch
 import torch.nn.functional as F
 
 import rlkernels as rk
-from rlkernels.ops.head import head_products
+from rlkernels.ops.head import products
 from tests.support.heads import CPU, Work, peak_bytes, set_limits
 from tests.support.tokens import assert_same_bits, call
 from tests.support.vocab import (
@@ -30,7 +30,7 @@ def small_tiles(monkeypatch):
 
 @pytest.fixture(params=[False, True], ids=["widened", "native"])
 def either_product(request, monkeypatch):
-    monkeypatch.setattr(head_products, "has_matrix_instructions", lambda *_: request.param)
+    monkeypatch.setattr(products, "has_matrix_instructions", lambda *_: request.param)
     return request.param
 
 
@@ -64,7 +64,7 @@ def test_one_tile_of_rows_writes_the_parameters_gradients_directly(either_produc
 @pytest.mark.parametrize("logits_dtype", [None, torch.float32], ids=str)
 @pytest.mark.parametrize("recent", [True, False], ids=["torch 2.10", "torch 2.9"])
 def test_products_with_a_float32_output_as_on_a_gpu(logits_dtype, recent, small_tiles, request, monkeypatch):
-    monkeypatch.setattr(head_products, "FULL_OUT_DTYPE", recent)
+    monkeypatch.setattr(products, "FULL_OUT_DTYPE", recent)
     head, ids = make_head((2, 3), 8, 200, torch.bfloat16)
     expected = run_linear(CPU, head, ids, MASK, logits_dtype=logits_dtype)
     request.getfixturevalue("float32_output")
@@ -74,8 +74,8 @@ def test_products_with_a_float32_output_as_on_a_gpu(logits_dtype, recent, small_
 def test_rocm_is_asked_for_a_float32_output_only_from_torch_2_10(monkeypatch):
     monkeypatch.setattr(torch.version, "hip", "6.4")
     for recent in (True, False):
-        monkeypatch.setattr(head_products, "FULL_OUT_DTYPE", recent)
-        assert head_products.has_float32_output(torch.device("cuda")) is recent
+        monkeypatch.setattr(products, "FULL_OUT_DTYPE", recent)
+        assert products.has_float32_output(torch.device("cuda")) is recent
 
 
 def test_float64_passes_gradcheck(small_tiles):

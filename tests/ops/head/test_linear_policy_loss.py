@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 
 import rlkernels as rk
-from rlkernels.ops.head import head_products
+from rlkernels.ops.head import products
 from tests.support.heads import CPU, Work, peak_bytes, set_limits
 from tests.support.tokens import OBJECTIVES, REDUCTIONS, assert_same_bits, call
 from tests.support.vocab import DTYPES, assert_near, leaf, make_head, plain_scores
@@ -231,14 +231,14 @@ def test_scaling_and_a_retained_graph():
     assert_same_bits(torch.autograd.grad(loss * 1024, leaves), [1024 * gradient for gradient in first])
 
 
-@pytest.mark.parametrize("products", ["widened", "native", "as on a GPU", "as on a GPU with torch 2.9"])
+@pytest.mark.parametrize("form", ["widened", "native", "as on a GPU", "as on a GPU with torch 2.9"])
 @pytest.mark.parametrize("dtype", DTYPES[1:], ids=str)
 @pytest.mark.parametrize("rows", [3, 16])
-def test_a_loss_scale_that_arrives_in_the_backward_saves_tiny_gradients(rows, dtype, products, monkeypatch, request):
+def test_a_loss_scale_that_arrives_in_the_backward_saves_tiny_gradients(rows, dtype, form, monkeypatch, request):
     set_limits(monkeypatch, rows=rows, columns=64)
-    monkeypatch.setattr(head_products, "has_matrix_instructions", lambda *_: products != "widened")
-    monkeypatch.setattr(head_products, "FULL_OUT_DTYPE", "2.9" not in products)
-    if "GPU" in products:
+    monkeypatch.setattr(products, "has_matrix_instructions", lambda *_: form != "widened")
+    monkeypatch.setattr(products, "FULL_OUT_DTYPE", "2.9" not in form)
+    if "GPU" in form:
         request.getfixturevalue("float32_output")
     head, ids, old = make_case(dtype)
     options = {"objective": rk.PPO(), "entropy_coef": 0.01, "normalizer": 2.0**28}
@@ -303,7 +303,7 @@ def test_it_compiles_once_for_all_lengths_and_schedules(dtype, reduction):
     ids=["float32", "widened", "native", "autocast"],
 )
 def test_scratch_keeps_to_its_budget_whatever_the_number_of_tokens(op, dtype, autocast, native, monkeypatch):
-    monkeypatch.setattr(head_products, "has_matrix_instructions", lambda *_: native)
+    monkeypatch.setattr(products, "has_matrix_instructions", lambda *_: native)
     for name in ("mm", "addmm"):  # their values do not matter here, and emulated ones would take a minute
         monkeypatch.setattr(torch, name, lambda *_, out, **__: out.zero_())
     budget, n_rows = 6 * 10**6, 3000

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import rlkernels as rk
-from rlkernels.ops.head import head_products, tiling
+from rlkernels.ops.head import products, tiling
 from tests.support.vocab import error, leaf, make_logits, run_linear, run_plain_linear, run_plain_token, run_token
 
 SETTINGS = {"plain": {}, "temperature": {"temperature": 0.7}, "softcap": {"softcap": 30.0, "logit_scale": 2.0}}
@@ -67,7 +67,7 @@ def test_linear_logprobs_in_float32(target, several_tiles):
 
 @pytest.mark.parametrize("native", [False, True], ids=["widened", "native"])
 def test_linear_logprobs_in_bf16(target, native, several_tiles, monkeypatch):
-    monkeypatch.setattr(head_products, "has_matrix_instructions", lambda *_: native)
+    monkeypatch.setattr(products, "has_matrix_instructions", lambda *_: native)
     head, ids, plain, oracle = linear_case(6 if target.interpreted else 256, torch.bfloat16, target.device)
     results = ratios(run_linear(target, head, ids, entropy=True), plain, oracle)
     assert max(results[:2]) <= 1.01 and max(results[2:]) <= 1.5
@@ -84,7 +84,7 @@ def test_linear_logprobs_in_bf16(target, native, several_tiles, monkeypatch):
 )
 def test_linear_policy_loss(dtype, native, bound, rows, monkeypatch):
     """Natively a CPU rounds each tile's product, and there are as many tiles here as in a real vocabulary."""
-    monkeypatch.setattr(head_products, "has_matrix_instructions", lambda *_: native)
+    monkeypatch.setattr(products, "has_matrix_instructions", lambda *_: native)
     monkeypatch.setattr(tiling, "CPU_LIMITS", tiling.CPU_LIMITS._replace(rows=rows, columns=64))
     head, ids, _, _ = linear_case(256, dtype, "cpu")
     advantages = torch.randn(256, generator=torch.Generator().manual_seed(1))

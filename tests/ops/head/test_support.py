@@ -272,7 +272,7 @@ def test_where_ids_cannot_be_checked_a_stray_one_makes_its_row_nan(target, monke
     ids = torch.tensor([[0, 1], [0, 1], [0, 9], [9, 1], [0, 1]], device=target.device)
     listed = torch.tensor([[2**40], [-7], [1], [1], [1]], device=target.device)
     slots = support.Slots(ids, listed, Transform(1.0, 0.5), 3, None)
-    out = support.empty_scored(ids, listed, ids.float(), True)
+    out = support.empty_support_scored(ids, listed, ids.float(), True)
     out.slot_logits.zero_()
     with monkeypatch.context() as patch:
         patch.setattr(torch.Tensor, "is_cpu", False, raising=False)

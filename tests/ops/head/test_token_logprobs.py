@@ -364,6 +364,6 @@ def test_a_bad_temperature_counts_only_at_a_live_token(target, bad, monkeypatch)
     if target.device == "cpu":
         with pytest.raises(ValueError, match=r"must be positive.*not for token 1"):
             run_token(target, logits, ids, temperature=temperature)
-        monkeypatch.setattr("rlkernels.ops.head.token_logprobs.check_gains", lambda *_: None)
+        monkeypatch.setattr(scoring, "check_rows", lambda *_: None)
     for result in run_token(target, logits, ids, temperature=temperature, entropy=True):
         assert result[::2].isfinite().all() and result[1].isnan().all()
