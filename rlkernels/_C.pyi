@@ -9,6 +9,7 @@ _Batch: TypeAlias = Sequence[object]  # the inputs, the mask and cu_seqlens
 _Rule: TypeAlias = tuple[str, Sequence[float], bool]
 _Transform: TypeAlias = tuple[float | _Capsule, float | None]
 _Operand: TypeAlias = tuple[_Capsule, _Capsule]
+_Softmaxes: TypeAlias = Sequence[Sequence[_Capsule]]  # the logits and the constants of each policy
 _Tile: TypeAlias = tuple[_Capsule, _Capsule, int]
 
 class Program:
@@ -80,6 +81,12 @@ def merge_partials(
 ) -> None: ...
 def logits_gradient(
     tile: _Tile, transform: _Transform, rows: Sequence[_Capsule], out: _Capsule, isa: str, threads: int, /
+) -> None: ...
+def divergence_sums(
+    softmaxes: _Softmaxes, metric: str, beta: float, sums: _Capsule, isa: str, threads: int, /
+) -> None: ...
+def divergence_gradient(
+    softmaxes: _Softmaxes, metric: str, beta: float, upstream: _Capsule, out: _Capsule, isa: str, threads: int, /
 ) -> None: ...
 def gathered_products(
     hidden: _Operand, first_row: int, weight: _Operand, columns: _Capsule, out: _Capsule, isa: str, threads: int, /

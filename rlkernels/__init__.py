@@ -46,6 +46,7 @@ from rlkernels.objectives import (
     Term,
     custom_objective,
 )
+from rlkernels.ops.head.linear_divergence import linear_divergence
 from rlkernels.ops.head.linear_logprobs import linear_logprobs
 from rlkernels.ops.head.linear_policy_loss import linear_policy_loss
 from rlkernels.ops.head.token_logprobs import token_logprobs
@@ -102,6 +103,7 @@ __all__ = [
     "gae",
     "global_normalizer",
     "group_advantages",
+    "linear_divergence",
     "linear_logprobs",
     "linear_policy_loss",
     "merge_loss_stats",

@@ -66,6 +66,8 @@ struct Rows {
   }
 };
 
+int64_t grain_of(const Rows& logits) { return 1 + kLogitsPerGrain / (logits.width + 64); }
+
 struct Ids {
   const int64_t* data;
   int64_t per_row;
@@ -93,7 +95,7 @@ struct Tile {
   LogitRow row(int64_t index) const { return {logits.at(index), logits.tensor.dtype, logits.width}; }
   bool holds(int64_t id) const { return id >= offset && id - offset < logits.width; }
   const char* logit(int64_t row, int64_t id) const { return logits.at(row, id - offset); }
-  int64_t grain() const { return 1 + kLogitsPerGrain / (logits.width + 64); }
+  int64_t grain() const { return grain_of(logits); }
 };
 
 void scan_logits(const TileFields& tile_fields, const TransformFields& transform_fields, bool with_moment,
@@ -228,6 +230,77 @@ void logits_gradient(const TileFields& tile_fields, const TransformFields& trans
   });
 }
 
+// The logits and the constants of the policy, then those of the other.
+using SoftmaxFields = std::array<std::array<Tensor, 2>, 2>;
+
+class Softmaxes {
+ public:
+  explicit Softmaxes(const SoftmaxFields& fields) : logits_{{fields[0][0], "logits"}, {fields[1][0], "other logits"}} {
+    require_shape(logits_[1], "other logits");
+    for (int side = 0; side < 2; ++side) {
+      constants_[side] = fields[side][1].elements<SoftmaxConstants>("constants", DType::Float64, 4 * n_rows());
+    }
+  }
+
+  void require_shape(const Rows& rows, const char* name) const {
+    require(rows.count == n_rows() && rows.width == logits_[0].width, name, "have the shape of the logits");
+  }
+
+  int64_t n_rows() const { return logits_[0].count; }
+  int64_t grain() const { return grain_of(logits_[0]); }
+  SoftmaxRow policy(int64_t row) const { return at(0, row); }
+  SoftmaxRow other(int64_t row) const { return at(1, row); }
+
+ private:
+  SoftmaxRow at(int side, int64_t row) const {
+    const Rows& logits = logits_[side];
+    return {{logits.at(row), logits.tensor.dtype, logits.width}, constants_[side] + row};
+  }
+
+  Rows logits_[2];
+  const SoftmaxConstants* constants_[2];
+};
+
+Metric metric_named(const std::string& name) {
+  if (name == "kl") return Metric::kKl;
+  if (name == "reverse_kl") return Metric::kReverseKl;
+  if (name == "jsd") return Metric::kJsd;
+  require(name == "tv", "metric", "be kl, reverse_kl, jsd or tv");
+  return Metric::kTv;
+}
+
+void divergence_sums(const SoftmaxFields& fields, const std::string& metric_name, float beta, const Tensor& sums_out,
+                     const std::string& isa, int threads) {
+  const auto kernel = kernels_for(isa).vocab.divergence_sums;
+  const Softmaxes softmaxes(fields);
+  const Metric metric = metric_named(metric_name);
+  DivergenceSums* sums = sums_out.elements<DivergenceSums>("sums", DType::Float64, 2 * softmaxes.n_rows());
+
+  parallel_for(softmaxes.n_rows(), softmaxes.grain(), threads, [&](int64_t row) {
+    const DivergenceSums part = kernel(softmaxes.policy(row), softmaxes.other(row), metric, beta);
+    sums[row].values += part.values;
+    sums[row].slopes += part.slopes;
+  });
+}
+
+void divergence_gradient(const SoftmaxFields& fields, const std::string& metric_name, float beta,
+                         const Tensor& upstream_in, const Tensor& out_tensor, const std::string& isa, int threads) {
+  const auto kernel = kernels_for(isa).vocab.divergence_gradient;
+  const Softmaxes softmaxes(fields);
+  const Metric metric = metric_named(metric_name);
+  const Rows out(out_tensor, "out");
+  softmaxes.require_shape(out, "out");
+  const auto* upstream = upstream_in.elements<DivergenceUpstream>("upstream", DType::Float32, 2 * out.count);
+
+  parallel_for(out.count, softmaxes.grain(), threads, [&](int64_t row) {
+    if (upstream[row].gradient == 0) {
+      std::memset(out.at(row), 0, out.width * size_of(out_tensor.dtype));
+    } else {
+      kernel(softmaxes.policy(row), softmaxes.other(row), metric, beta, upstream[row], out.at(row), out_tensor.dtype);
+    }
+  });
+}
+
 void topk_divergence(const Tensor& logprobs, const Tensor& old_logprobs, bool kl, const Tensor& out,
                      const std::string& isa, int threads) {
   const auto kernel = kernels_for(isa).vocab.topk_divergence;
@@ -256,6 +329,8 @@ void bind_vocab_ops(pybind11::module_& module) {
   module.def("scan_logits", scan_logits, without_gil);
   module.def("merge_partials", merge_partials, without_gil);
   module.def("logits_gradient", logits_gradient, without_gil);
+  module.def("divergence_sums", divergence_sums, without_gil);
+  module.def("divergence_gradient", divergence_gradient, without_gil);
   module.def("topk_divergence", topk_divergence, without_gil);
   module.def("gathered_products", gathered_products, without_gil);
   module.def("weighted_sums", weighted_sums, without_gil);

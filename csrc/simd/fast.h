@@ -1,4 +1,4 @@
-// exp and tanh to about one unit in the last place, for loops over a whole vocabulary.
+// exp, tanh and log1p to about one unit in the last place, for loops over a whole vocabulary.
 #pragma once
 
 #include "simd/table.h"
@@ -83,6 +83,19 @@ RLK_INLINE Group fast_tanh(const Group& x) {
     return x * x > 1.0f ? (x < 0.0f ? -far : far) : near;
   };
   return each(choose, x, near, e);
+}
+
+// For a finite x ≥ 0.
+RLK_INLINE Floats fast_log1p(Floats x) {
+  // 1 + x = 2ᵏ·(1 + f) with 1 + f in [√½, √2), and ln(1 + f) = 2·atanh(s). Where k is 0, f is x without a rounding.
+  constexpr int32_t kRootHalf = 0x3f3504f3, kMantissa = 0x007fffff;
+  const Ints bits = bit_cast<Ints>(1.0f + x) - kRootHalf, k = bits >> 23;
+  const Floats f = k == 0 ? x : bit_cast<Floats>((bits & kMantissa) + kRootHalf) - 1.0f;
+  const Floats s = f / (2.0f + f), square = s * s;
+  Floats series = multiply_add(square, splat(2.0f / 9), splat(2.0f / 7));
+  series = multiply_add(square, multiply_add(square, series, splat(2.0f / 5)), splat(2.0f / 3));
+  const Floats near = s * multiply_add(square, series, splat(2.0f));
+  return multiply_add(__builtin_convertvector(k, Floats), splat(kLn2), near);
 }
 
 }  // namespace rlk::RLK_ISA

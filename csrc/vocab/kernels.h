@@ -35,6 +35,27 @@ struct GradientTerms {
   float peak, base, slope;
 };
 
+enum class Metric { kKl, kReverseKl, kJsd, kTv };
+
+// A row of `Softmax.constants` in Python.
+struct SoftmaxConstants {
+  double peak, mass;
+  Transform transform;
+};
+
+struct SoftmaxRow {
+  LogitRow logits;
+  const SoftmaxConstants* constants;
+};
+
+struct DivergenceSums {
+  double values, slopes;
+};
+
+struct DivergenceUpstream {
+  float gradient, times_slopes;
+};
+
 struct TopkRows {
   const char* data;
   DType dtype;
@@ -56,6 +77,10 @@ struct VocabKernels {
   // One logit's y, with the bits that `scan` sees.
   float (*read)(const char* logit, DType, Transform);
   void (*write)(char* out, DType, float value);
+  DivergenceSums (*divergence_sums)(const SoftmaxRow& policy, const SoftmaxRow& other, Metric, float beta);
+  // `out` may be the policy's row.
+  void (*divergence_gradient)(const SoftmaxRow& policy, const SoftmaxRow& other, Metric, float beta, DivergenceUpstream,
+                              char* out, DType out_dtype);
   void (*topk_divergence)(TopkRows logprobs, TopkRows old_logprobs, int64_t n_rows, int64_t k, bool kl, float* out);
   // A negative column gives 0.
   void (*gathered_products)(const Operand& hidden, int64_t row, const Operand& weight, const int64_t* columns,

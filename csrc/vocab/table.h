@@ -1,5 +1,6 @@
 #pragma once
 
+#include "vocab/divergence.h"
 #include "vocab/gathered.h"
 #include "vocab/gradient.h"
 #include "vocab/scan.h"
@@ -8,7 +9,8 @@
 namespace rlk::RLK_ISA {
 
 constexpr VocabKernels kVocabKernels = {
-    scan_row, gradient_row, read_logit, write_logit, topk_divergence_rows, gathered_products, weighted_sum,
+    scan_row, gradient_row, read_logit, write_logit, divergence_sums_row, divergence_gradient_row,
+    topk_divergence_rows, gathered_products, weighted_sum,
 };
 
 }  // namespace rlk::RLK_ISA

@@ -10,10 +10,16 @@ import torch
 from torch import Tensor
 
 from rlkernels.audit.calls import Call, leaf
-from rlkernels.audit.plain import plain_linear_logprobs, plain_linear_policy_loss, plain_token_logprobs
+from rlkernels.audit.plain import (
+    plain_linear_divergence,
+    plain_linear_logprobs,
+    plain_linear_policy_loss,
+    plain_token_logprobs,
+)
 from rlkernels.audit.promises import AsAccurateAs
 from rlkernels.audit.registry import Calls, audited
 from rlkernels.objectives import SAPO, Objective
+from rlkernels.ops.head.linear_divergence import linear_divergence
 from rlkernels.ops.head.linear_logprobs import linear_logprobs
 from rlkernels.ops.head.linear_policy_loss import linear_policy_loss
 from rlkernels.ops.head.token_logprobs import token_logprobs
@@ -108,6 +114,19 @@ def _(batch: Batch) -> Calls:
     options = {"bias": leaf(head.bias), "entropy_coef": 0.125, **_every_option(head)}
     yield Call("linear_policy_loss", *arguments, objective=SAPO())
     yield Call("linear_policy_loss with every option", *arguments, objective=SAPO(), **options)
+
+
+@audited(linear_divergence, AsAccurateAs(plain_linear_divergence, factor=1.05, half_factor=1.5))
+def _(batch: Batch) -> Calls:
+    # Few rows, since each metric has kernels of its own. The other head is the first half of the policy's.
+    head = head_for(batch)
+    hidden, mask = head.hidden[:, :3], head.mask[:, 1:4]
+    arguments = leaf(hidden), leaf(head.weight), hidden[..., : _WIDTH // 2], head.weight[:, : _WIDTH // 2], mask
+    yield Call("linear_divergence kl", *arguments, metric="kl")
+    for metric in ("reverse_kl", "tv"):
+        yield Call(f"linear_divergence {metric}", *arguments, metric=metric, reduction="token-mean")
+    options = {"bias": leaf(head.bias), "temperature": 0.75, "softcap": 30.0, "other_logit_scale": 2.0}
+    yield Call("linear_divergence jsd", *arguments, metric="jsd", beta=0.25, reduction="token-mean", **options)
 
 
 @audited(topk_divergence)

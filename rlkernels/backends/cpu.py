@@ -27,7 +27,7 @@ from rlkernels.backends.tree_interface import (
     AttentionSpec,
     empty_output,
 )
-from rlkernels.backends.vocab_interface import Operand, RowScores, Terms, Tile, Transform
+from rlkernels.backends.vocab_interface import Metric, Operand, RowScores, Softmax, Terms, Tile, Transform
 from rlkernels.objectives import Rule
 from rlkernels.objectives.program import HEADING, parse
 from rlkernels.results import DRIFT_FIELDS, LOSS_FIELDS
@@ -192,6 +192,19 @@ def logits_gradient(
 ) -> None:
     logits, ids, target, *rows = _views(tile.logits, tile.ids, out, totals, picked, upstream)
     _C.logits_gradient((logits, ids, tile.offset), _transform(transform), rows, target, *_runtime())
+
+
+def _softmaxes(policy: Softmax, other: Softmax) -> list[list[object]]:
+    return [_views(softmax.logits[None], softmax.constants) for softmax in (policy, other)]
+
+
+def divergence_sums(policy: Softmax, other: Softmax, metric: Metric, sums: Tensor) -> None:
+    _C.divergence_sums(_softmaxes(policy, other), metric.name, float(metric.beta), to_dlpack(sums), *_runtime())
+
+
+def divergence_gradient(policy: Softmax, other: Softmax, metric: Metric, upstream: Tensor, out: Tensor) -> None:
+    gradient, target = _views(upstream, out[None])
+    _C.divergence_gradient(_softmaxes(policy, other), metric.name, float(metric.beta), gradient, target, *_runtime())
 
 
 def _operand(operand: Operand) -> tuple[object, object]:

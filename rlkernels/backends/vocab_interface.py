@@ -8,6 +8,7 @@ from torch import Tensor
 
 IGNORED_ID = -100
 REST_FLOOR = 1e-12  # of the bucket that holds the tokens outside the top K
+METRICS = ("kl", "reverse_kl", "jsd", "tv")
 
 
 class Transform(NamedTuple):
@@ -41,6 +42,19 @@ class RowScores(NamedTuple):
     entropy: Tensor  # [N], or empty
     extra_logprobs: Tensor  # [N, K]
     totals: Tensor  # [N, 3]: the partial of the whole vocabulary
+
+
+class Softmax(NamedTuple):
+    """Some columns of one policy's logits, once the whole of each row has been scanned."""
+
+    logits: Tensor  # [N, columns], contiguous
+    constants: Tensor  # [N, 4] contiguous float64: a row's peak, mass, inv_temperature, and inv_softcap or 0
+    has_softcap: bool
+
+
+class Metric(NamedTuple):
+    name: str  # one of METRICS
+    beta: float | Tensor  # the other policy's share of the mixture in "jsd"; a tensor is 0-d float64
 
 
 class Operand(NamedTuple):
@@ -95,6 +109,21 @@ class VocabBackend(Protocol):
         `upstream` is contiguous: the gradient of the entropy, then those of the first one or more ids. A row that is
         masked, or has only zeros there, gets zeros and is not read. At those ids y comes from `picked`, so that
         1 − p does not magnify the last bits in which a recomputed logit differs.
+        """
+
+    def divergence_sums(self, policy: Softmax, other: Softmax, metric: Metric, sums: Tensor) -> None:
+        """Adds to the contiguous float64 `sums` `[N, 2]` the tile's terms of the divergence, and their slopes.
+
+        A term's slope is its derivative by the policy's log-prob. reference/divergence.py defines both.
+        """
+
+    def divergence_gradient(
+        self, policy: Softmax, other: Softmax, metric: Metric, upstream: Tensor, out: Tensor
+    ) -> None:
+        """Writes the gradient of `policy.logits` to `out`, which is contiguous, has any float dtype and may be them.
+
+        `upstream` is contiguous `[N, 2]`: the gradient of a row's divergence, and that times the sum of all its slopes.
+        A row whose gradient is 0 gets zeros, whatever its logits and constants are.
         """
 
     def gathered_products(self, hidden: Operand, first_row: int, weight: Operand, columns: Tensor, out: Tensor) -> None:

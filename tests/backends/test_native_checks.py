@@ -10,7 +10,7 @@ import rlkernels as rk
 from rlkernels import _C
 from rlkernels.backends import cpu
 from rlkernels.backends.interface import REDUCTIONS, LossSpec, Tokens
-from rlkernels.backends.vocab_interface import Operand, Terms
+from rlkernels.backends.vocab_interface import Metric, Operand, Softmax, Terms
 
 X = torch.zeros(2, 3)
 SPEC = LossSpec(rk.DPPO()._rule(), None, REDUCTIONS["token-mean"], None)
@@ -52,6 +52,19 @@ def test_gathered_rows():
     for out in (torch.zeros(1, 2), torch.zeros(1, 3).half()):
         with pytest.raises(ValueError, match="out must"):
             cpu.weighted_sums(rows, Terms(ids([0, 1]), ids([0]), torch.ones(1)), True, out)
+
+
+def test_softmaxes():
+    softmax, kl, sums = Softmax(X, torch.ones(2, 4).double(), False), Metric("kl", 0.5), torch.zeros(2, 2).double()
+    for other in (softmax._replace(logits=X[:, :2]), softmax._replace(constants=softmax.constants[:1])):
+        with pytest.raises(ValueError, match="must"):
+            cpu.divergence_sums(softmax, other, kl, sums)
+    for metric, out in ((kl, sums[:1]), (Metric("new", 0.5), sums)):
+        with pytest.raises(ValueError, match="must"):
+            cpu.divergence_sums(softmax, softmax, metric, out)
+    for upstream, out in ((torch.ones(1, 2), X), (torch.ones(2, 2), X[:1])):
+        with pytest.raises(ValueError, match="must"):
+            cpu.divergence_gradient(softmax, softmax, kl, upstream, out)
 
 
 def test_rules_and_capsules():

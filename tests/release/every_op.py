@@ -1,6 +1,7 @@
 """One call of each op, forward and backward."""
 
 import rlkernels as rk
+from tests.support.divergence import run_divergence
 from tests.support.rollouts import run_correction, run_gae, run_value_loss
 from tests.support.tokens import make_batch, run_drift, run_loss, run_mask
 from tests.support.vocab import make_head, make_logits, run_linear, run_token
@@ -24,5 +25,6 @@ def run_every_op(target, inputs):
         *run_value_loss(target, *tokens, clip=0.2),
         *run_token(target, *logits, entropy=True),
         *run_linear(target, head, token_ids),
+        *run_divergence(target, head, head[:2], metric="jsd", reduction="token-mean"),
         rk.topk_divergence(top.to(target.device), old_top.to(target.device), backend=target.backend),
     ]

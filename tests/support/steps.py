@@ -111,6 +111,20 @@ def linear_policy_loss(x, value, sync_free=True):
     return loss, stats, scores.logprobs, *torch.autograd.grad(loss, leaves, x.upstream)
 
 
+def linear_divergence(x, value):
+    hidden, weight, bias = leaves = _leaves(x.hidden, x.weight, x.bias)
+    options = {"metric": "jsd", "beta": value, "reduction": "token-mean", "bias": bias, "other_softcap": 9 * value}
+    loss = rk.linear_divergence(hidden, weight, x.hidden / 2, x.weight, x.mask, sync_free=True, **options)
+    return loss, *torch.autograd.grad(loss, leaves, x.upstream)
+
+
+def divergence_of_each_token(x, value):
+    hidden, weight = leaves = _leaves(x.hidden, x.weight)
+    options = {"metric": "reverse_kl", "temperature": value, "sync_free": True}
+    divergences = rk.linear_divergence(hidden, weight, x.hidden / 2, x.weight, x.mask, **options)
+    return divergences, *torch.autograd.grad(divergences, leaves, x.advantages)
+
+
 def logits_over_a_support(x, value):
     (leaf,) = _leaves(x.logits)
     scores = rk.token_logprobs(leaf, x.ids, x.mask, temperature=value, support_ids=x.support_ids).logprobs
@@ -138,6 +152,7 @@ def tree_attention(x, value):
 # The Triton kernels that each step launches, forward and backward. A head repeats its own for each tile of logits.
 _LOSS = Counter(_loss_kernel=1, _loss_totals_kernel=1, _scale_kernel=1)
 _SCORES = Counter(_scan_kernel=1, _merge_kernel=1, _gradient_kernel=1)
+_DIVERGENCE = Counter(_scan_kernel=2, _merge_kernel=2, _divergence_kernel=1)
 LAUNCHES = {
     policy_loss: _LOSS,
     packed_loss: _LOSS,
@@ -151,6 +166,8 @@ LAUNCHES = {
     token_logprobs: _SCORES,
     linear_logprobs: _SCORES,
     linear_policy_loss: _SCORES + Counter(_loss_kernel=1, _loss_totals_kernel=1),
+    linear_divergence: _DIVERGENCE + Counter(_loss_kernel=2, _loss_totals_kernel=2, _divergence_gradient_kernel=1),
+    divergence_of_each_token: _DIVERGENCE + _DIVERGENCE + _LOSS + Counter(_divergence_gradient_kernel=1),
     logits_over_a_support: _SCORES,
     head_over_a_support: _SCORES + Counter(_products_kernel=1, _sums_kernel=3),
     topk_divergence: Counter(_topk_kernel=1),

@@ -1,5 +1,6 @@
 """Pure torch: the definition that the kernels are held to."""
 
+from rlkernels.backends.reference.divergence import divergence_gradient, divergence_sums
 from rlkernels.backends.reference.drift import dppo_mask, drift_scan, order_statistics
 from rlkernels.backends.reference.gathered import gathered_products, weighted_sums
 from rlkernels.backends.reference.loss import policy_loss, scale_gradient
@@ -10,6 +11,8 @@ from rlkernels.backends.reference.vocab import logits_gradient, merge_partials, 
 from rlkernels.backends.vocab_interface import empty
 
 __all__ = [
+    "divergence_gradient",
+    "divergence_sums",
     "dppo_mask",
     "drift_scan",
     "empty",

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from rlkernels.backends.vocab_interface import IGNORED_ID, RowScores, Tile, Transform
 
-_LOGITS_AT_A_TIME = 2**21
+LOGITS_AT_A_TIME = 2**21
 
 
 def scan_logits(tile: Tile, transform: Transform, with_moment: bool, partial: Tensor, picked: Tensor) -> None:
@@ -16,7 +16,7 @@ def scan_logits(tile: Tile, transform: Transform, with_moment: bool, partial: Te
         peak = y.amax(1, keepdim=True)
         z = _below_peak(y, peak, _inv_temperature_of(transform, rows))
         weights = z.exp()
-        partial[rows] = torch.stack([peak[:, 0], weights.sum(1), _times(weights, z).sum(1)], 1)
+        partial[rows] = torch.stack([peak[:, 0], weights.sum(1), times(weights, z).sum(1)], 1)
         columns, inside = _locate(tile, tile.ids[rows])
         picked[rows] = torch.where(inside, y.gather(1, columns), picked[rows])
 
@@ -28,7 +28,7 @@ def merge_partials(
     peak = peaks.amax(0)
     shifts = _below_peak(peaks, peak, inv_temperature)
     mass = (shifts.exp() * masses).sum(0)
-    moment = _times(shifts.exp(), moments + shifts * masses).sum(0)
+    moment = times(shifts.exp(), moments + shifts * masses).sum(0)
 
     live, ignored = ids[:, 0] != IGNORED_ID, ids == IGNORED_ID
     in_range = (ignored | (ids >= 0) & (ids < vocab_size)).all(1)
@@ -60,7 +60,7 @@ def logits_gradient(
         z = _below_peak(y, peak, inv_temperature)
         p = z.exp() / mass
         # ∂ ln pᵢ/∂zⱼ = [i = j] − pⱼ, and ∂H/∂zⱼ = −pⱼ·(zⱼ − E[z]).
-        gradient = -p * grad_logprobs.sum(1, keepdim=True) - grad_entropy * _times(p, z - moment / mass)
+        gradient = -p * grad_logprobs.sum(1, keepdim=True) - grad_entropy * times(p, z - moment / mass)
         gradient.scatter_add_(1, columns, torch.where(inside, grad_logprobs, 0.0))
         gradient *= (
             inv_temperature if transform.inv_softcap is None else inv_temperature * transform.inv_softcap * (1 - y * y)
@@ -74,7 +74,7 @@ def _read(tile: Tile, transform: Transform, wanted: Tensor) -> Iterator[tuple[Te
     _, length, width = tile.logits.shape
     if not wanted.any():
         return
-    for rows in wanted.nonzero()[:, 0].split(max(1, _LOGITS_AT_A_TIME // width)):
+    for rows in wanted.nonzero()[:, 0].split(max(1, LOGITS_AT_A_TIME // width)):
         positions = rows // length, rows % length
         x = tile.logits[positions].double()
         yield rows, positions, x if transform.inv_softcap is None else torch.tanh(transform.inv_softcap * x)
@@ -95,6 +95,6 @@ def _below_peak(y: Tensor, peak: Tensor, inv_temperature: float | Tensor) -> Ten
     return inv_temperature * (y - torch.where(peak == -math.inf, 0.0, peak))
 
 
-def _times(weights: Tensor, values: Tensor) -> Tensor:
+def times(weights: Tensor, values: Tensor) -> Tensor:
     """A token of no weight adds nothing, though its logit is −inf."""
     return torch.where(weights == 0, 0.0, weights * values)

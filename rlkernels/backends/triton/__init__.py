@@ -2,6 +2,7 @@
 
 from rlkernels.backends.triton.advantages import gae
 from rlkernels.backends.triton.correction import rollout_correction
+from rlkernels.backends.triton.divergence import divergence_gradient, divergence_sums
 from rlkernels.backends.triton.drift import dppo_mask, drift_scan
 from rlkernels.backends.triton.exact import exact_math
 from rlkernels.backends.triton.gathered import gathered_products, weighted_sums
@@ -14,6 +15,8 @@ from rlkernels.backends.triton.vocab_forward import merge_partials, scan_logits
 from rlkernels.backends.vocab_interface import empty
 
 __all__ = [
+    "divergence_gradient",
+    "divergence_sums",
     "dppo_mask",
     "drift_scan",
     "empty",

@@ -1,4 +1,4 @@
-"""exp and tanh to a few units in the last place, and rounding, for loops over a whole vocabulary."""
+"""exp, tanh and log1p to a few units in the last place, and rounding, for loops over a whole vocabulary."""
 
 import math
 
@@ -38,6 +38,15 @@ def tanh(x: tl.tensor) -> tl.tensor:
     # Masking both sides makes this one instruction.
     signed = (far.to(tl.uint32, bitcast=True) & 0x7FFFFFFF) | (x.to(tl.uint32, bitcast=True) & 0x80000000)
     return tl.where(tl.abs(x) < 0.85, near, signed.to(tl.float32, bitcast=True))
+
+
+@triton.jit
+def log1p(x: tl.tensor) -> tl.tensor:
+    """For x ≥ 0. Near 0 it is 2·atanh(s), with s = x / (2 + x)."""
+    s = x / (2.0 + x)
+    square = s * s
+    series = tl.fma(square, tl.fma(square, tl.fma(square, 2 / 9, 2 / 7), 2 / 5), 2 / 3)
+    return tl.where(x < 0.4, s * tl.fma(square, series, 2.0), tl.log(1.0 + x))
 
 
 @triton.jit

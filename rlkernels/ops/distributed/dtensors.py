@@ -58,6 +58,19 @@ def local_head(
     return whole_hidden, _local_rows(weight, kept), local_bias, None if kept is None else mesh.get_group(kept)
 
 
+@collectives.outside_graphs
+def local_constant_head(
+    hidden: Any, weight: Any, bias: Any, group: "collectives.Group | None"
+) -> tuple[Tensor, Tensor, Tensor | None]:
+    """A head that gets no gradient. It stays sharded over `group` if that is a dimension of its mesh."""
+    if group is not None:
+        collectives.check_group(group)
+        if not (is_dtensor(weight) and dist.get_process_group_ranks(group) in _ranks_by_dimension(weight.device_mesh)):
+            group = None
+    with torch.no_grad():
+        return local_head(hidden.full_tensor() if is_dtensor(hidden) else hidden, weight, bias, group)[:3]
+
+
 def _local_rows(parameter: Any, kept: int | None) -> Tensor:
     from torch.distributed.tensor import Partial, Replicate, Shard
 

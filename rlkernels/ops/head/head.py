@@ -54,24 +54,25 @@ class GradientOptions(NamedTuple):
     needed: Needed
 
 
-def fake_gradients(inputs: Any, options: GradientOptions) -> Gradients:
-    """For the op of a backward, whose `inputs.saved` has the fields of a `Head`."""
+def fake_gradients(inputs: Any, options: Any) -> Gradients:
+    """For the op of a backward, whose `inputs.saved` has the fields of a `Head` and whose options have `needed`."""
     wanted = (getattr(inputs.saved, name) if getattr(options.needed, name) else None for name in DIFFERENTIABLE)
     return Gradients._make(None if x is None else x.new_empty(x.shape) for x in wanted)
 
 
-def check_head(hidden: Tensor, weight: Tensor, bias: Tensor | None, is_shard: bool) -> None:
-    check_tensor("hidden", hidden, FLOAT_DTYPES)
-    check_tensor("weight", weight, FLOAT_DTYPES, hidden.device)
+def check_head(hidden: Tensor, weight: Tensor, bias: Tensor | None, is_shard: bool, prefix: str = "") -> None:
+    """Errors put `prefix` before each name."""
+    check_tensor(f"{prefix}hidden", hidden, FLOAT_DTYPES)
+    check_tensor(f"{prefix}weight", weight, FLOAT_DTYPES, hidden.device)
     if weight.dim() != 2 or (weight.shape[0] == 0 and not is_shard) or weight.shape[1:] != hidden.shape[-1:]:
         raise ValueError(
-            f"weight must have the shape [V, H] with V > 0, for hidden of the shape [..., H]; "
+            f"{prefix}weight must have the shape [V, H] with V > 0, for {prefix}hidden of the shape [..., H]; "
             f"got {list(weight.shape)} and {list(hidden.shape)}"
         )
     if bias is not None:
-        check_tensor("bias", bias, FLOAT_DTYPES, hidden.device)
+        check_tensor(f"{prefix}bias", bias, FLOAT_DTYPES, hidden.device)
         if bias.shape != weight.shape[:1]:
-            raise ValueError(f"bias must have the shape [V], [{weight.shape[0]}]; got {list(bias.shape)}")
+            raise ValueError(f"{prefix}bias must have the shape [V], [{weight.shape[0]}]; got {list(bias.shape)}")
 
 
 def head_options(

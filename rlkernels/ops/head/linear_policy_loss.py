@@ -295,15 +295,11 @@ def _fake(inputs: _Inputs, options: _Options) -> _Result:
     )
 
 
-def _save(inputs: _Inputs, result: _Result) -> loop.KeptGradients:
-    return loop.KeptGradients(result.grad_hidden, result.hidden_factors, result.grad_weight, result.grad_bias)
-
-
 def _backward(saved: loop.KeptGradients, options: _Options, needed: Sequence[bool], grad_loss: Tensor) -> Gradients:
     return loop.scale_kept(saved, options.gradients, needed, grad_loss)
 
 
 # The host reads which rows are live, and which of them have a gradient.
 _loss_op = Op(
-    "linear_policy_loss", _forward, _fake, Derivative(("loss",), DIFFERENTIABLE, _save, _backward), syncs=True
+    "linear_policy_loss", _forward, _fake, Derivative(("loss",), DIFFERENTIABLE, loop.save_kept, _backward), syncs=True
 )

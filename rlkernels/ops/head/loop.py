@@ -5,7 +5,7 @@ gradient replaces their logits and is multiplied. The op's backward has only to 
 """
 
 from collections.abc import Callable, Sequence
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor
@@ -216,6 +216,11 @@ def fake_kept_gradients(head: Head, needed: Needed) -> KeptGradients:
         grad_weight=weight.new_empty(weight.shape, dtype=dtype) if needed.weight else None,
         grad_bias=bias.new_empty(bias.shape, dtype=dtype) if needed.bias and bias is not None else None,
     )
+
+
+def save_kept(inputs: object, result: Any) -> KeptGradients:
+    """From the result of an op, which must be flat and so has these fields among its own."""
+    return KeptGradients._make(getattr(result, name) for name in KeptGradients._fields)
 
 
 def scale_kept(kept: KeptGradients, plan: GradientPlan, needed: Sequence[bool], grad_loss: Tensor) -> Gradients:

@@ -155,7 +155,7 @@ def as_policy_loss(loss: Tensor, totals: Tensor, spec: LossSpec, token_ids: Tens
     return PolicyLoss(loss.squeeze(0) if unbatched else loss, LossStats(totals, spec.kl_penalty is not None))
 
 
-def token_gradients(part: LossOutput, rows: Tensor) -> Tensor:
+def token_gradients(part: LossOutput, rows: Tensor | slice) -> Tensor:
     """The gradient of a loss by its values at `rows`."""
     assert part.gradient is not None and part.denominator is not None
     unscaled = part.gradient.view(-1)[rows]

@@ -98,13 +98,16 @@ def make_transform(
     softcap: float | None,
     token_ids: Tensor,
     cu_seqlens: Tensor | None = None,
+    *,
+    prefix: str = "",  # errors put it before the names of the scale and the softcap
+    shaped_by: str = "token_ids",  # the argument whose shape errors cite
 ) -> Transform:
     """Where the values are tensors, a result that is out of bounds becomes NaN, since reading it could be a sync."""
-    check_number("logit_scale", logit_scale, finite=True)
+    check_number(f"{prefix}logit_scale", logit_scale, finite=True)
     if softcap is not None:
-        check_number("softcap", softcap, finite=True)
+        check_number(f"{prefix}softcap", softcap, finite=True)
     if isinstance(temperature, Tensor):
-        temperature = _per_row(temperature, token_ids, cu_seqlens)
+        temperature = _per_row(temperature, token_ids, cu_seqlens, shaped_by)
     else:
         check_number("temperature", temperature, finite=True)
         if not torch_private.is_traced():
@@ -131,7 +134,7 @@ def _in_bounds(factor: Tensor) -> Tensor:
     return (factor >= _SMALLEST) & (factor <= _LARGEST)
 
 
-def _per_row(temperature: Tensor, token_ids: Tensor, cu_seqlens: Tensor | None) -> Tensor:
+def _per_row(temperature: Tensor, token_ids: Tensor, cu_seqlens: Tensor | None, shaped_by: str) -> Tensor:
     """Flat and float64, or 0-d if it is one value."""
     if temperature.dim() == 0:
         check_tensor("temperature", temperature, REAL_DTYPES, None if temperature.is_cpu else token_ids.device)
@@ -139,14 +142,14 @@ def _per_row(temperature: Tensor, token_ids: Tensor, cu_seqlens: Tensor | None) 
     check_tensor("temperature", temperature, REAL_DTYPES, token_ids.device)
     shape = token_ids.shape
     if cu_seqlens is not None:
-        offsets = checked_offsets(cu_seqlens, "token_ids", token_ids)
+        offsets = checked_offsets(cu_seqlens, shaped_by, token_ids)
         if temperature.shape == (offsets.shape[0] - 1, 1) and offsets.shape[0] > 1:
             # Unlike repeat_interleave, a search takes no sync and stays in bounds whatever the offsets hold.
             places = torch.arange(token_ids.numel(), device=token_ids.device)
             temperature = temperature[torch.searchsorted(offsets[1:-1].long(), places, right=True)].view(shape)
     if temperature.shape != shape and (len(shape) < 2 or temperature.shape != (*shape[:-1], 1)):
         raise ValueError(
-            f"temperature must be a number, or have the shape of token_ids, {list(shape)}, or have one value a "
+            f"temperature must be a number, or have the shape of {shaped_by}, {list(shape)}, or have one value a "
             f"sequence as [B, 1]; got {list(temperature.shape)}"
         )
     return temperature.detach().double().expand(shape).flatten()

@@ -5,7 +5,7 @@ the tiles of a head do. With the merged totals, the backward of a shard is local
 
 For N tokens and K extra ids, a rank sends 8·N·(4 + K) bytes of partials, after one small message that compares the
 arguments. A head adds an all-reduce of 4·N·H bytes if the hidden states need a gradient. Neither grows with the
-vocabulary.
+vocabulary. A divergence sends partials for each of its heads, and 16·N bytes of sums.
 """
 
 from collections.abc import Iterable, Mapping
@@ -44,7 +44,7 @@ class Shard:
         for name, values in zip((*compared, "token_ids, mask and extra_ids"), digests, strict=True):
             collectives.check_same(name, values)
 
-        self.group, self.width, self.widest = group, width, max(widths)
+        self.group, self.width, self.widths, self.widest = group, width, widths, max(widths)
         self.offset, self.vocab_size = sum(widths[: group.rank()]), sum(widths)
         if not self.vocab_size:
             raise ValueError("the vocabulary must not be empty; got an empty shard on every rank of the group")

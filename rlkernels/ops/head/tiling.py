@@ -110,7 +110,7 @@ class TiledHead:
         return self.products.buffer("kept", (n_rows * len(self.head.weight),), self.options.precision.logits)
 
     def score_and_keep(self, chunk: Chunk) -> Scored:
-        """Over the whole vocabulary. Each kept tile is contiguous, so a CPU's products and scans find it in the cache."""
+        """Over the whole vocabulary. Each kept tile is contiguous, so that a CPU finds it in the cache."""
         rows, n_rows, shard = chunk.rows, len(chunk.rows), self.options.shard
         room = self.room_for_logits(n_rows)
         self.kept = [room[n_rows * tile.start : n_rows * tile.stop].view(n_rows, -1) for tile in self.tiles]

@@ -47,6 +47,21 @@ def over_a_support():
     _on_triton(rk.linear_logprobs, *head, support_ids=_ids(2, 7, 20), **options)
 
 
+def divergences():
+    """The heaviest metric with both softcaps, and the usual one on half-precision logits."""
+    heads = [_floats(n, 64) for n in (7, 8192, 7, 8192)]
+    heavy = {"metric": "jsd", "softcap": 30.0, "other_softcap": 30.0}
+    for options in (heavy, {"metric": "reverse_kl", "logits_dtype": torch.bfloat16}):
+        rk.linear_divergence(*heads, reduction="token-mean", sync_free=True, **options)
+
+
+def the_other_divergences():
+    """On vocabularies that allow no wide loads, the second of which Triton makes a constant."""
+    for metric, vocab_size in (("kl", 63), ("tv", 1)):
+        heads = [_floats(n, 8) for n in (3, vocab_size, 3, vocab_size)]
+        rk.linear_divergence(*heads, metric=metric, sync_free=True).sum().backward()
+
+
 def lengths_and_temperatures():
     for batch, length, k, temperature in ((2, 7, 20, 0.7), (1, 1, 1, 1), (16, 4096, 15, 2.0)):
         logits, ids = _floats(batch, length + 1, 151_936)[:, :-1], _ids(batch, length)
@@ -85,6 +100,20 @@ def test_gathered_rows_move_in_wide_loads_without_spills_or_atomics(compiled, co
     for launch in gathering:
         assert not launch.spilled and "atomic" not in launch.triton_ir
         assert re.search(r"load_dwordx4|ld\.global\S*\.(v4\.b32|v2\.b64|v8\.b32)", launch.assembly), launch.name
+
+
+@pytest.mark.parametrize("gpu", GPUS)
+def test_the_divergences_move_logits_in_wide_loads_without_spills(gpu, compile_ahead):
+    launches = [launch for launch in compile_ahead(divergences, gpu) if "divergence" in launch.name]
+    assert len({launch.binary for launch in launches}) == 4
+    for launch in launches:
+        assert not launch.spilled, launch.name
+        assert re.search(r"load_dwordx4|ld\.global\S*\.(v4\.b32|v2\.b64|v8\.b32)", launch.assembly), launch.name
+
+
+def test_the_other_divergences_compile(compile_ahead):
+    launches = [launch for launch in compile_ahead(the_other_divergences, "sm_90") if "divergence" in launch.name]
+    assert len({launch.binary for launch in launches}) == 4 and not any(launch.spilled for launch in launches)
 
 
 def test_the_loops_over_an_odd_vocabulary_with_a_softcap_neither_divide_nor_exchange(compile_ahead):

@@ -42,4 +42,5 @@ def calls_with_a_group():
         "global_normalizer": lambda group: rk.global_normalizer(ones, group=group),
         "token_logprobs": lambda group: rk.token_logprobs(ones, ids, group=group),
         "linear_logprobs": lambda group: rk.linear_logprobs(ones, ones, ids, group=group),
+        "linear_divergence": lambda group: rk.linear_divergence(ones, ones, ones, ones, metric="kl", group=group),
     }

@@ -17,12 +17,12 @@ import torch
 import torch.distributed as dist
 
 import rlkernels as rk
-from tests.ops.distributed import heads, statistics, traffic, training
+from tests.ops.distributed import divergences, heads, statistics, traffic, training
 from tests.ops.distributed.common import SHORT_TIMEOUT, calls_with_a_group
 
 CHECKS = {
     name.removeprefix("check_"): function
-    for module in (statistics, training, heads, traffic)
+    for module in (statistics, training, heads, divergences, traffic)
     for name, function in vars(module).items()
     if name.startswith("check_")
 }

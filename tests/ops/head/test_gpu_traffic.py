@@ -67,6 +67,8 @@ class Card(TorchDispatchMode):
             scan_logits=lambda tile, *_: self.count(tile.logits.nbytes),
             merge_partials=lambda partials, *_: self.count(partials.nbytes),
             logits_gradient=lambda tile, *_: self.count(2 * tile.logits.nbytes),
+            divergence_sums=lambda policy, *_: self.count(2 * policy.logits.nbytes),
+            divergence_gradient=lambda policy, *rest: self.count(2 * policy.logits.nbytes + rest[-1].nbytes),
         )
 
 
@@ -108,3 +110,13 @@ def test_the_logprobs_take_four_products_and_little_else(n_rows, monkeypatch):
 
     counts = count(step, n_rows, monkeypatch)
     assert counts.products == 4 and counts.share < 0.15 and counts.launches < 150 * n_rows / 8192
+
+
+@pytest.mark.parametrize(("logits_dtype", "most"), [(None, 0.5), (torch.bfloat16, 0.25)], ids=str)
+def test_the_divergence_takes_four_products(logits_dtype, most, monkeypatch):
+    def step(hidden, weight, ids, values):
+        options = {"metric": "reverse_kl", "reduction": "token-mean", "logits_dtype": logits_dtype, "sync_free": True}
+        return rk.linear_divergence(hidden, weight, hidden, weight, **options)
+
+    counts = count(step, 8192, monkeypatch)
+    assert counts.products == 4 and counts.share < most and counts.allocated < 2e9
