@@ -71,40 +71,6 @@ struct Dppo {
   }
 };
 
-struct Cispo : Objective {
-  static RLK_INLINE Term term(const Token& token, const Parameters& parameters) {
-    const Floats floor = splat(parameters.values[0]), cap = splat(parameters.values[1]);
-    const Floats slope = -token.advantage * at_most(at_least(token.ratio, floor), cap);
-    return {slope * token.logprob, slope, (token.ratio < floor) | (token.ratio > cap), token.ratio > cap};
-  }
-};
-
-struct Sapo : Objective {
-  static RLK_INLINE Term term(const Token& token, const Parameters& parameters) {
-    const auto [tau_pos, tau_neg, height_pos, height_neg] = parameters.values;
-    const Mask positive = token.advantage > 0.0f;
-    const Floats tau = positive ? splat(tau_pos) : splat(tau_neg);
-    const Floats scale = -token.advantage * (positive ? splat(height_pos) : splat(height_neg));
-    const Floats gate = 1.0f / (1.0f + exact_exp(-(tau * (token.ratio - 1.0f))));
-    return {scale * gate, token.through_ratio(scale * (gate * (1.0f - gate)) * tau)};
-  }
-};
-
-struct Dro : Objective {
-  static RLK_INLINE Term term(const Token& token, const Parameters& parameters) {
-    const float half_beta = parameters.values[0];
-    const Floats log_ratio = token.logprob - token.old_logprob;
-    return {half_beta * (log_ratio * log_ratio) - token.advantage * token.logprob,
-            2.0f * (half_beta * log_ratio) - token.advantage};
-  }
-};
-
-struct ImportanceSampling : Objective {
-  static RLK_INLINE Term term(const Token& token, const Parameters&) {
-    return {-token.advantage * token.ratio, token.through_ratio(-token.advantage)};
-  }
-};
-
 // The critic's loss. The log-probs hold its values, and the advantages hold the returns.
 struct Critic : Objective {
   static RLK_INLINE Term term(const Token& token, const Parameters& parameters) {

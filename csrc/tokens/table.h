@@ -23,10 +23,6 @@ constexpr ObjectiveKernels kObjectives[] = {
     trust_region<Dppo<BinaryTv>>("dppo_tv"),
     trust_region<Dppo<BinaryKl>>("dppo_kl"),
     trust_region<Dppo<GivenDivergence>>("dppo_given"),
-    objective<Cispo>("cispo"),
-    objective<Sapo>("sapo"),
-    objective<Dro>("dro"),
-    objective<ImportanceSampling>("importance_sampling"),
     objective<Critic>("critic"),
 };
 

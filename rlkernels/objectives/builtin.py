@@ -6,12 +6,13 @@ A parameter is a plain number that fits in float32. `math.inf` lifts a threshold
 import math
 from dataclasses import dataclass
 
+import torch
 from torch import Tensor
 
 from rlkernels._checks import check_choice, check_number
 from rlkernels.objectives.base import Objective, Rule
-from rlkernels.objectives.custom import traced
-from rlkernels.objectives.function import Token
+from rlkernels.objectives.custom import traced_rule
+from rlkernels.objectives.function import Term, Token
 
 KL_ESTIMATORS = ("k1", "k2", "k3", "k3_ratio")
 _DEFAULT_DELTA = {"tv": 0.15, "kl": 0.05}
@@ -126,6 +127,12 @@ class DPPO(_MultipleOfAdvantage):
         return Rule(name, (delta, _or(self.delta_high, delta), _or(self.ratio_cap, math.inf)))
 
 
+def _cispo(token: Token, floor: Tensor, cap: Tensor) -> Term:
+    below, above = token.ratio < floor, token.ratio > cap
+    weight = torch.where(above, cap, torch.where(below, floor, token.ratio.detach()))
+    return Term(-token.advantage * weight * token.logprob, clipped=below | above, capped=above)
+
+
 @dataclass(frozen=True)
 class CISPO(_MultipleOfAdvantage):
     """Clips the importance weight and keeps every gradient (arXiv 2506.13585).
@@ -145,7 +152,13 @@ class CISPO(_MultipleOfAdvantage):
                 raise ValueError(f"ratio_floor must not exceed ratio_cap ({self.ratio_cap}); got {self.ratio_floor}")
 
     def _rule(self) -> Rule:
-        return Rule("cispo", (_or(self.ratio_floor, 0.0), self.ratio_cap))
+        return traced_rule(_cispo, {"floor": _or(self.ratio_floor, 0.0), "cap": self.ratio_cap})
+
+
+def _sapo(token: Token, tau_pos: Tensor, tau_neg: Tensor, height_pos: Tensor, height_neg: Tensor) -> Tensor:
+    positive = token.advantage > 0
+    tau, height = torch.where(positive, tau_pos, tau_neg), torch.where(positive, height_pos, height_neg)
+    return -token.advantage * height * torch.sigmoid(tau * (token.ratio - 1))
 
 
 @dataclass(frozen=True)
@@ -163,7 +176,13 @@ class SAPO(_MultipleOfAdvantage):
         check_number("tau_neg", self.tau_neg, finite=True)
 
     def _rule(self) -> Rule:
-        return Rule("sapo", (self.tau_pos, self.tau_neg, 4.0 / self.tau_pos, 4.0 / self.tau_neg))
+        heights = {"height_pos": 4.0 / self.tau_pos, "height_neg": 4.0 / self.tau_neg}  # rounded to float32 only once
+        return traced_rule(_sapo, {"tau_pos": self.tau_pos, "tau_neg": self.tau_neg, **heights})
+
+
+def _dro(token: Token, half_beta: Tensor) -> Tensor:
+    unclamped = token.logprob - token.old_logprob
+    return half_beta * unclamped.square() - token.advantage * token.logprob
 
 
 @dataclass(frozen=True)
@@ -176,7 +195,11 @@ class DRO(Objective):
         check_number("beta", self.beta, finite=True)
 
     def _rule(self) -> Rule:
-        return Rule("dro", (0.5 * self.beta,))
+        return traced_rule(_dro, {"half_beta": 0.5 * self.beta})
+
+
+def _importance_sampling(token: Token) -> Tensor:
+    return -token.advantage * token.ratio
 
 
 @dataclass(frozen=True)
@@ -184,7 +207,7 @@ class ImportanceSampling(_MultipleOfAdvantage):
     """The unclipped surrogate −A·r."""
 
     def _rule(self) -> Rule:
-        return Rule("importance_sampling")
+        return traced_rule(_importance_sampling, {})
 
 
 def _reinforce(token: Token) -> Tensor:
@@ -196,7 +219,7 @@ class Reinforce(_MultipleOfAdvantage):
     """The plain policy gradient −A·logprobs. `old_logprobs` feeds only the statistics and the `"k3_ratio"` penalty."""
 
     def _rule(self) -> Rule:
-        return Rule(traced(_reinforce, ()).text)
+        return traced_rule(_reinforce, {})
 
 
 @dataclass(frozen=True)

@@ -30,6 +30,12 @@ def traced(
     return tracer.trace(Variant(function, options, numbers))
 
 
+def traced_rule(
+    function: Callable[..., Term | Tensor], numbers: dict[str, float], options: tuple[tuple[str, object], ...] = ()
+) -> Rule:
+    return Rule(traced(function, tuple(numbers), options).text, tuple(numbers.values()))
+
+
 class CustomObjective(Objective):
     """The base of the frozen dataclasses that `custom_objective` makes."""
 

@@ -1,9 +1,9 @@
 """Each objective's loss for one token. No derivative is written here: autograd finds it.
 
-DPPO and PPO have hand-derived kernels, as an independent check of both autograd and the tracer. Another objective has
-them only if its traced program would be at least 15% slower on a CPU. Such a kernel is one small function here, one in
-backends/triton/objectives.py and one in csrc/tokens/objectives.h. For equal bits, group the derivative's products there
-as autograd does: it takes `scale * (gap * gap)` to `scale * gap` twice over, so write `2 * (scale * gap)`.
+These have hand-derived kernels, as an independent check of both autograd and the tracer, and every other objective is
+traced. Such a kernel is one small function here, one in backends/triton/objectives.py and one in
+csrc/tokens/objectives.h. For equal bits, group the derivative's products there as autograd does: it takes
+`scale * (gap * gap)` to `scale * gap` twice over, so write `2 * (scale * gap)`.
 """
 
 from collections.abc import Callable
@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from rlkernels.backends.interface import BINARY_KL_EPSILON, LINEAR_KL_LIMIT, LOG_RATIO_LIMIT
-from rlkernels.backends.reference.exact import clamp, exp, log, sigmoid
+from rlkernels.backends.reference.exact import clamp, exp, log
 from rlkernels.backends.reference.tokens import Token
 from rlkernels.objectives import Term
 
@@ -52,28 +52,6 @@ def given_divergence(token: Token, p: Tensor, q: Tensor) -> Tensor:
     return token.divergence
 
 
-def cispo(token: Token, floor: Tensor, cap: Tensor) -> Term:
-    ratio = token.ratio.detach()
-    return Term(
-        -token.advantage * ratio.clamp(floor, cap) * token.logprob, (ratio < floor) | (ratio > cap), ratio > cap
-    )
-
-
-def sapo(token: Token, tau_pos: Tensor, tau_neg: Tensor, height_pos: Tensor, height_neg: Tensor) -> Term:
-    tau = torch.where(token.advantage > 0, tau_pos, tau_neg)
-    height = torch.where(token.advantage > 0, height_pos, height_neg)
-    return Term(-token.advantage * height * sigmoid(tau * (token.ratio - 1)))
-
-
-def dro(token: Token, half_beta: Tensor) -> Term:
-    log_ratio = token.logprob - token.old_logprob
-    return Term(half_beta * (log_ratio * log_ratio) - token.advantage * token.logprob)
-
-
-def importance_sampling(token: Token) -> Term:
-    return Term(-token.advantage * token.ratio)
-
-
 def critic(token: Token, clip: Tensor) -> Term:
     """The log-probs hold the critic's values, and the advantages hold the returns."""
     held = token.logprob.detach().clamp(token.old_logprob - clip, token.old_logprob + clip)
@@ -106,10 +84,6 @@ OBJECTIVES: dict[str, Callable[..., Term]] = {
     "dppo_tv": dppo(binary_tv),
     "dppo_kl": dppo(binary_kl),
     "dppo_given": dppo(given_divergence),
-    "cispo": cispo,
-    "sapo": sapo,
-    "dro": dro,
-    "importance_sampling": importance_sampling,
     "critic": critic,
 }
 KL_ESTIMATORS = {"k1": k1, "k2": k2, "k3": k3, "k3_ratio": k3_ratio}

@@ -82,35 +82,6 @@ def dppo_given(token: Token, parameters: tl.tuple) -> Term:
 
 
 @triton.jit
-def cispo(token: Token, parameters: tl.tuple) -> Term:
-    floor, cap = parameters
-    slope = -token.advantage * at_most(at_least(token.ratio, floor), cap)
-    return Term(slope * token.logprob, slope, (token.ratio < floor) | (token.ratio > cap), token.ratio > cap)
-
-
-@triton.jit
-def sapo(token: Token, parameters: tl.tuple) -> Term:
-    tau_pos, tau_neg, height_pos, height_neg = parameters
-    tau = tl.where(token.advantage > 0, tau_pos, tau_neg)
-    scale = -token.advantage * tl.where(token.advantage > 0, height_pos, height_neg)
-    gate = tl.div_rn(1.0, 1.0 + exp(-(tau * (token.ratio - 1.0))))
-    return _smooth(scale * gate, _through_ratio(token, scale * (gate * (1.0 - gate)) * tau))
-
-
-@triton.jit
-def dro(token: Token, parameters: tl.tuple) -> Term:
-    half_beta = parameters[0]
-    log_ratio = token.logprob - token.old_logprob
-    loss = half_beta * (log_ratio * log_ratio) - token.advantage * token.logprob
-    return _smooth(loss, 2.0 * (half_beta * log_ratio) - token.advantage)
-
-
-@triton.jit
-def importance_sampling(token: Token, parameters: tl.tuple) -> Term:
-    return _smooth(-token.advantage * token.ratio, _through_ratio(token, -token.advantage))
-
-
-@triton.jit
 def critic(token: Token, parameters: tl.tuple) -> Term:
     """The log-probs hold the critic's values, and the advantages hold the returns."""
     (clip,) = parameters
@@ -161,10 +132,6 @@ OBJECTIVES = {
     "dppo_tv": dppo_tv,
     "dppo_kl": dppo_kl,
     "dppo_given": dppo_given,
-    "cispo": cispo,
-    "sapo": sapo,
-    "dro": dro,
-    "importance_sampling": importance_sampling,
     "critic": critic,
 }
 KL_ESTIMATORS = {"k1": k1, "k2": k2, "k3": k3, "k3_ratio": k3_ratio}
