@@ -9,7 +9,7 @@ constexpr int kMaxUserInputs = 8;
 
 enum class Op {
   Add, Sub, Mul, Div, Neg, Abs, Sqrt, Exp, Log, Minimum, Maximum, Lt, Le, Eq, Ne, And, Or, Not, Where,
-  AndNot, ProductTimes, ProductPlus, ProductMinus, MinusProduct,  // from backends/cpu_rewrites.py
+  AndNot, ProductTimes, ProductPlus, ProductMinus, MinusProduct,  // from backends/cpu_program.py
 };
 
 // Instructions name slots. First come the columns: these fields, and then the user's inputs. Next come the uniform

@@ -24,6 +24,9 @@ The exit status is 0 if every op kept its promise, and 2 for a wrong file or
 option. It is 1 if an op broke its promise or raised, the reference missed a
 known answer, there is no kernel to audit, or a GPU's kernels cannot be loaded.
 
+With --objective, there is a third promise, "as eager torch": the reference
+gives each token what the function gives it on plain tensors, in float64.
+
 With --losses, the file must define make_loss, token_terms and diagnostics, as
 rlkernels.integrations.tinker does. They are called for "grpo" and "dppo", with
 one-dimensional float64 log-probs and integer advantages and masks. If
@@ -62,7 +65,7 @@ from rlkernels.audit.loss_audit import audit_losses
 from rlkernels.audit.replay import audit
 from rlkernels.audit.report import AuditReport, Mismatch, TargetReport
 from rlkernels.audit.targets import SPEED_SHAPE
-from rlkernels.audit.user_objective import objective_case
+from rlkernels.audit.user_objective import objective_cases
 from rlkernels.cli.terminal import make_console, make_table, section
 
 _MISMATCHES_SHOWN = 10
@@ -97,8 +100,8 @@ def run(arguments: argparse.Namespace) -> int:
     if arguments.objective is None:
         report = audit(arguments.batches, _announce)
     else:
-        with objective_case(arguments.objective) as case:
-            report = audit(arguments.batches, _announce, [case])
+        with objective_cases(arguments.objective) as cases:
+            report = audit(arguments.batches, _announce, cases)
         report.notes.append(f"Only the objective {arguments.objective} was audited.")
     if arguments.json:
         print(json.dumps(report.to_dict(), indent=2))

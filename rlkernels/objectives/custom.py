@@ -18,11 +18,10 @@ from rlkernels.objectives.base import Objective, Rule
 from rlkernels.objectives.function import Term, Token, Variant
 
 P = ParamSpec("P")
+Options = tuple[tuple[str, object], ...]
 
 
-def traced(
-    function: Callable[..., Term | Tensor], numbers: tuple[str, ...], options: tuple[tuple[str, object], ...] = ()
-) -> tracer.Trace:
+def _traced(function: Callable[..., Term | Tensor], numbers: tuple[str, ...], options: Options) -> tracer.Trace:
     if torch.compiler.is_compiling():
         from rlkernels.objectives import compiling
 
@@ -30,10 +29,12 @@ def traced(
     return tracer.trace(Variant(function, options, numbers))
 
 
-def traced_rule(
-    function: Callable[..., Term | Tensor], numbers: dict[str, float], options: tuple[tuple[str, object], ...] = ()
-) -> Rule:
-    return Rule(traced(function, tuple(numbers), options).text, tuple(numbers.values()))
+def traced_rule(function: Callable[..., Term | Tensor], numbers: dict[str, float], options: Options = ()) -> Rule:
+    trace = _traced(function, tuple(numbers), options)
+    constants: Any = trace.constants
+    if constants and torch.compiler.is_compiling():
+        constants = tracer.unchanged_constants(trace.text, list(constants)).unbind()
+    return Rule(trace.text, (*numbers.values(), *constants))
 
 
 class CustomObjective(Objective):
@@ -59,13 +60,16 @@ class CustomObjective(Objective):
     def _is_option(self, name: str, value: object) -> bool:
         return value is None or isinstance(value, (bool, str)) or (name in self._whole and isinstance(value, int))
 
+    def _options(self) -> Options:
+        values = ((name, getattr(self, name)) for name in self._names)
+        return tuple((name, _fixed(value)) for name, value in values if self._is_option(name, value))
+
     def _trace(self) -> tracer.Trace:
-        numbers = self._numbers()
-        options = tuple((name, _fixed(getattr(self, name))) for name in self._names if name not in numbers)
-        return traced(type(self)._function, numbers, options)
+        return _traced(type(self)._function, self._numbers(), self._options())
 
     def _rule(self) -> Rule:
-        return Rule(self._trace().text, tuple(getattr(self, name) for name in self._numbers()))
+        numbers = {name: getattr(self, name) for name in self._numbers()}
+        return traced_rule(type(self)._function, numbers, self._options())
 
     def _inputs(self) -> tuple[tuple[str, str], ...]:
         return self._trace().inputs
@@ -102,8 +106,7 @@ def custom_objective(function: Callable[Concatenate[Token, P], Term | Tensor]) -
         rk.policy_loss(logprobs, old_logprobs, advantages, mask, objective=ipo(delta=0.2))
 
     The objective works in every loss function and under `torch.compile`, and it pickles as its function would. On a
-    CPU it needs no compiler. The function is traced at its first use, so a later change to a global or an enclosing
-    variable does not reach the kernels.
+    CPU it needs no compiler.
 
     Args:
         function: returns the loss, alone or in a `Term`. Its first argument is the token, and its other arguments are
@@ -114,7 +117,8 @@ def custom_objective(function: Callable[Concatenate[Token, P], Term | Tensor]) -
         `old_prob` and `advantage` are constants.
 
         `inputs["name"]` is a constant from the loss's `inputs`, which must hold exactly the names that are read, up to
-        eight. A live token with a NaN input has a NaN loss, and adds nothing to its sequence's sum, mean or maximum.
+        eight. It arrives as float32, so the sum of two boolean inputs may be 2. A live token with a NaN input has a NaN
+        loss, and adds nothing to its sequence's sum, mean or maximum.
 
         `sequence_sum(x)`, `sequence_mean(x)` and `sequence_max(x)` have no gradient, and each call costs one more pass
         over the tokens. To give a mean its gradient, write `token.sequence_mean(x) + (x - x.detach())` and use the
@@ -126,12 +130,21 @@ def custom_objective(function: Callable[Concatenate[Token, P], Term | Tensor]) -
         True, False, a string, None, and an integer whose parameter is annotated `int` arrive as themselves. They may
         decide an `if` or be an exponent, and the function is traced once for each value.
 
+    Values from outside the function:
+        A global, an enclosing variable or a 0-d tensor has the value that it has when the loss is called. A function
+        that reads an object or a tensor is traced at every call, which takes a few milliseconds, and under
+        `torch.compile` a change raises an error. So pass what changes as a parameter. The function may run any number
+        of times for one loss, and must not draw random numbers or count its calls.
+
     The ops, as operators, methods or torch's functions:
         Arithmetic: `+`, `-`, `*`, `/`, whole powers, `abs`, `sign`, `sqrt`, `square` and `reciprocal`.
-        Exponentials: `exp`, `log` and `sigmoid`, in the exact forms that have the same bits on every backend.
+        Exponentials: `exp`, `log`, `sigmoid`, `tanh`, `expm1`, `log1p` and `logsigmoid`, in forms that have the same
+            bits on every backend.
         Choices: `clamp`, `minimum`, `maximum`, `where` and `masked_fill`.
         Conditions: the six comparisons, `&`, `|` and `~`. A condition counts as 0 or 1, and an input may serve as one.
-        Constants: numbers, `zeros_like`, `ones_like`, `full_like`, `detach`, and a `torch.no_grad()` block.
+        Constants: numbers, `zeros_like`, `ones_like`, `full_like`, `detach` and `torch.tensor`.
+        Every number is a float, so nothing is truncated to an integer.
+        In-place ops, `clone` and the grad modes mean what they do in torch. A `torch.autograd.Function` is refused.
 
         Gradients are torch's: `minimum` and `maximum` share the gradient at a tie, and `clamp` passes it on at a bound.
         The function and its derivative together may take up to 512 steps. A loss with no gradient at all is refused.

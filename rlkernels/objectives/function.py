@@ -1,18 +1,22 @@
 """What a custom objective's function receives and returns, and how it is called."""
 
+import functools
 import os
 import traceback
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from types import FrameType
+from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn
 
 import torch
 from torch import Tensor
+from torch.overrides import TorchFunctionMode
 
 from rlkernels.objectives import operators
 from rlkernels.objectives.operators import Arithmetic, Operators, Refusal, Value
 from rlkernels.objectives.program import MAX_INPUTS
 
 _NOT_THE_USERS = (__file__, operators.__file__, os.path.dirname(torch.__file__) + os.sep)
+_APPLY = torch.autograd.Function.apply.__code__
 
 
 class Term(NamedTuple):
@@ -67,15 +71,49 @@ class Token:
 
     def sequence_sum(self, x: Tensor) -> Tensor:
         """The sum of `x` over the live tokens of this token's sequence. It carries no gradient."""
-        return self._operators.compute("sequence_sum", x)
+        return self._operators.call("sequence_sum", (x,), {})
 
     def sequence_mean(self, x: Tensor) -> Tensor:
         """The mean of `x` over the live tokens of this token's sequence. It carries no gradient."""
-        return self._operators.compute("sequence_mean", x)
+        return self._operators.call("sequence_mean", (x,), {})
 
     def sequence_max(self, x: Tensor) -> Tensor:
         """The largest `x` among the live tokens of this token's sequence. It carries no gradient."""
-        return self._operators.compute("sequence_max", x)
+        return self._operators.call("sequence_max", (x,), {})
+
+    if not TYPE_CHECKING:  # which would let a type checker accept any member
+
+        def __getattr__(self, name: str) -> NoReturn:
+            members = ", ".join(member for member in dir(self) if not member.startswith("_"))
+            raise AttributeError(f"the token has no member {name!r}; it has {members}")
+
+
+class _EveryCall(TorchFunctionMode):
+    """Sees the calls that torch does not offer to a subclass, such as `torch.tensor(ratio)` and `torch.rand(())`."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if any(isinstance(argument, Value) for argument in (*args, *kwargs.values())):
+            return Value.__torch_function__(func, types, args, kwargs)
+        if _is_random(func.__name__):
+            raise Refusal(f"`{func.__name__}` is not supported; pass random numbers in policy_loss's `inputs`")
+        return func(*args, **kwargs)
+
+
+@functools.cache
+def _is_random(name: str) -> bool:
+    op: Any = None if name.startswith("_") else getattr(torch.ops.aten, name, None)
+    overloads = [getattr(op, overload) for overload in getattr(op, "overloads", list)()]
+    return any(torch.Tag.nondeterministic_seeded in overload.tags for overload in overloads)
+
+
+def refuse_autograd_functions(frame: FrameType, event: str, argument: object) -> None:
+    """For `sys.setprofile`. Torch has no hook on `Function.apply`, which would lose the backward."""
+    if frame.f_code is _APPLY:
+        raise Refusal(
+            "a torch.autograd.Function is not supported; for a value of f(x) with the gradient of g(x), write "
+            "f(x).detach() + (g(x) - g(x).detach())"
+        )
 
 
 class Variant(NamedTuple):
@@ -90,7 +128,8 @@ class Variant(NamedTuple):
         ops, name = token._operators, self.function.__name__
         arguments = dict(zip(self.numbers, map(ops.wrap, numbers), strict=True))
         try:
-            result = self.function(token, **dict(self.options), **arguments)
+            with torch.enable_grad(), _EveryCall():  # a grad mode that the function sets ends with it
+                result = self.function(token, **dict(self.options), **arguments)
         except Refusal as refusal:
             line = _users_line(traceback.extract_tb(refusal.__traceback__))
             raise TypeError(f"in the objective {name}, {refusal}\n  at {line}") from None

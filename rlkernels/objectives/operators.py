@@ -1,9 +1,13 @@
 """The torch ops that a custom objective may use, each spelled in the few primitives that a program has.
 
 The tracer and the reference both run the user's function through this file, and differ in their `Arithmetic` alone.
+That these ops mean what torch's own mean is checked by audit/user_objective.py, which uses none of them.
 """
 
+import functools
 import inspect
+import math
+import weakref
 from collections.abc import Callable
 from numbers import Real
 from typing import Any, Protocol
@@ -11,28 +15,36 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor
 
+from rlkernels.objectives.program import SEQUENCE_OPS
+
 
 class Arithmetic(Protocol):
     def constant(self, number: float) -> Any: ...
 
-    def apply(self, op: str, *operands: Any) -> Any: ...
+    def apply(self, op: str, *operands: Any) -> Any:
+        """A program's ops, `detach`, `sigmoid`, and `with_slope(x, value, slope)`: `value`, with that slope by x."""
 
 
-class Refusal(Exception):
-    """Not a TypeError, which torch's operators would turn into NotImplemented."""
+class Refusal(BaseException):
+    """Not an Exception, which the user's function might catch, and so take a path that it never takes in torch."""
 
 
 class Value(Tensor):
-    """What the user's function takes for a tensor. It holds no data, and hands every op to its `Operators`."""
+    """What the user's function takes for a tensor. It hands every op to its `Operators`.
+
+    It is on the meta device, so whatever gets past them finds no data to read.
+    """
 
     operators: "Operators"
     content: Any  # the arithmetic's own
-    kind: str  # "number", "flag", or "input", which may serve as either
+    kind: str  # "number", "flag", "input", which may serve as either, or "unknown", which cannot be read
+    aliases: "list[weakref.ref[Value]]"  # the values that may share its memory in torch, itself included
+    memory: object  # the same object for those that are certain to
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        name = func.__self__.__name__ if func.__name__ == "__get__" else func.__name__
+        name = func.__self__.__name__ if func.__name__ in ("__get__", "__set__") else func.__name__
         if func is Tensor.where:
             name = "where_else"
         value = next((argument for argument in (*args, *kwargs.values()) if isinstance(argument, Value)), None)
@@ -49,7 +61,8 @@ Operand = Tensor | float
 _SPELLINGS = {
     "absolute": "abs", "clip": "clamp", "divide": "div", "greater": "gt", "greater_equal": "ge", "less": "lt",
     "less_equal": "le", "multiply": "mul", "negative": "neg", "not_equal": "ne", "sgn": "sign", "subtract": "sub",
-    "true_divide": "div", "truediv": "div", "special_expit": "sigmoid", "pos": "clone", "positive": "clone",
+    "true_divide": "div", "truediv": "div", "pos": "positive", "special_expit": "sigmoid",
+    "special_expm1": "expm1", "special_log1p": "log1p",
     "and": "logical_and", "or": "logical_or", "invert": "logical_not", "bitwise_and": "logical_and",
     "bitwise_or": "logical_or", "bitwise_not": "logical_not", "float": "as_number", "bool": "as_flag",
 }  # fmt: skip
@@ -63,6 +76,7 @@ _ADVICE = {
     **{name: f"`{name}` is not supported; use token.sequence_{name}" for name in ("sum", "mean")},
 }
 _OPS: dict[str, Callable[..., Any]] = {}
+_signature = functools.cache(inspect.signature)
 
 
 def _op(method: Callable[..., Any]) -> Callable[..., Any]:
@@ -89,12 +103,16 @@ def _comparison(op: str, swap: bool = False) -> Callable[..., Value]:
 
 
 def _is_flag(x: object) -> bool:
-    return isinstance(x, bool) or (isinstance(x, Value) and x.kind == "flag")
+    if isinstance(x, Value):
+        return x.kind == "flag"
+    return isinstance(x, bool) or (isinstance(x, Tensor) and x.dtype is torch.bool)
 
 
 _OPS |= {op: _unary(op) for op in ("neg", "abs", "sqrt", "exp", "log", "sigmoid")}
-_OPS |= {op: _binary(op) for op in ("sub", "div", "minimum", "maximum")}
-_OPS |= {"add": _binary("add", on_flags="or"), "mul": _binary("mul", on_flags="and")}
+_OPS |= {op: _binary(op) for op in ("sub", "div")}
+_OPS |= {op: _binary(op, on_flags="or") for op in ("add", "maximum")}
+_OPS |= {op: _binary(op, on_flags="and") for op in ("mul", "minimum")}
+_OPS |= {op: _unary(op) for op in SEQUENCE_OPS}
 _OPS |= {op: _comparison(op) for op in ("lt", "le", "eq", "ne")}
 _OPS |= {"gt": _comparison("lt", swap=True), "ge": _comparison("le", swap=True)}
 
@@ -114,27 +132,54 @@ class Operators:
         if method is None:
             raise Refusal(f"`{name}` is not supported")
         try:
-            inspect.signature(method).bind(self, *args, **kwargs)
+            _signature(method).bind(self, *args, **kwargs)
         except TypeError as error:
             raise Refusal(f"`{name}` is not supported with these arguments ({error})") from None
-        result = method(self, *args, **kwargs)
-        if not in_place:
-            return result
-        if not isinstance(args[0], Value):
+        if in_place and not isinstance(args[0], Value):
             raise Refusal(f"`{name}` cannot write into a tensor that does not come from the token")
-        args[0].content, args[0].kind = result.content, result.kind
-        return args[0]
 
-    def wrap(self, content: Any, kind: str = "number") -> Value:
-        value = torch.empty((), device="cpu").as_subclass(Value)
+        # Every op is recorded, and the caller's grad mode then decides in one place what becomes of its history.
+        keeps_history = torch.is_grad_enabled() and not torch.is_inference_mode_enabled()
+        with torch.inference_mode(False), torch.enable_grad():
+            result = method(self, *args, **kwargs)
+            if name == "detach_":
+                args[0].content = result.content
+            elif in_place:
+                self.write(args[0], result, keeps_history)
+            elif not keeps_history and isinstance(result, Value):
+                is_given = any(result is argument for argument in (*args, *kwargs.values()))
+                result.content = result.content if is_given else self.arithmetic.apply("detach", result.content)
+        return args[0] if in_place else result
+
+    def write(self, target: Value, result: Value, with_history: bool) -> None:
+        """As in torch, all aliases get the new value, and each keeps its gradient unless the write is its history."""
+        if target.kind == "number":
+            result = self.as_number(result)
+        for alias in (reference() for reference in target.aliases):
+            if alias is target and with_history:
+                target.content, target.kind = result.content, result.kind
+            elif alias is not None and alias.memory is not target.memory:
+                alias.kind = "unknown"
+            elif alias is not None:
+                alias.content = self.arithmetic.apply("with_slope", alias.content, result.content, self.number(1.0))
+                alias.kind = result.kind
+
+    def wrap(self, content: Any, kind: str = "number", alias_of: Value | None = None) -> Value:
+        value = torch.empty((), device="meta").as_subclass(Value)
         value.operators, value.content, value.kind = self, content, kind
+        value.aliases, value.memory = ([], object()) if alias_of is None else (alias_of.aliases, alias_of.memory)
+        value.aliases.append(weakref.ref(value))
         return value
 
     def number(self, x: Operand) -> Any:
         if isinstance(x, Value):
             if x.operators is not self:
                 raise Refusal("a value was kept from an earlier call of the function")
+            if x.kind == "unknown":
+                raise Refusal("whether an earlier write changed this input depends on its dtype; write into a `clone`")
             return self.where(x, 1.0, 0.0).content if x.kind == "flag" else x.content
+        if isinstance(x, Tensor) and x.is_meta:
+            raise Refusal("a value of the token was copied by a route that is not supported; use `clone` or `detach`")
         if isinstance(x, Tensor) and (x.dim() or x.requires_grad):
             raise Refusal("a tensor from outside the function cannot be used; pass it in policy_loss's `inputs`")
         if not isinstance(x, (Real, Tensor)):
@@ -144,7 +189,7 @@ class Operators:
     def flag(self, x: Operand) -> Any:
         if isinstance(x, Value) and x.kind == "flag" and x.operators is self:
             return x.content
-        if isinstance(x, bool) or (isinstance(x, Value) and x.kind != "number"):
+        if _is_flag(x) or (isinstance(x, Value) and x.kind != "number"):
             return self.compare("ne", x, 0.0).content
         raise Refusal("a condition must be the result of a comparison; got a number")
 
@@ -168,7 +213,7 @@ class Operators:
 
     @_op
     def masked_fill(self, input: Operand, mask: Operand, value: Operand) -> Value:
-        return self.where(mask, value, input)
+        return self.where(mask, self.as_flag(value) if _is_flag(input) else value, input)
 
     @_op
     def clamp(self, input: Operand, min: Operand | None = None, max: Operand | None = None) -> Operand:
@@ -191,16 +236,16 @@ class Operators:
         return self.clamp(input, max=max)
 
     @_op
-    def min(self, input: Operand, other: object = None) -> Value:
+    def min(self, input: Operand, other: object = None) -> Any:
         if not isinstance(other, Tensor):
             raise Refusal("`min` over a dimension is not supported; use -token.sequence_max(-x)")
-        return self.compute("minimum", input, other)
+        return _OPS["minimum"](self, input, other)
 
     @_op
-    def max(self, input: Operand, other: object = None) -> Value:
+    def max(self, input: Operand, other: object = None) -> Any:
         if not isinstance(other, Tensor):
             raise Refusal("`max` over a dimension is not supported; use token.sequence_max")
-        return self.compute("maximum", input, other)
+        return _OPS["maximum"](self, input, other)
 
     @_op
     def pow(self, input: Operand, exponent: object) -> Value:
@@ -222,8 +267,44 @@ class Operators:
         return self.compute("div", 1.0, input)
 
     @_op
-    def sign(self, input: Operand) -> Value:
+    def sign(self, input: Value) -> Value:
+        if _is_flag(input):
+            return self.clone(input)
         return self.where(self.compare("lt", 0.0, input), 1.0, self.where(self.compare("lt", input, 0.0), -1.0, 0.0))
+
+    # These four are within a few roundings of the true function, also near 0, where plain formulas lose every digit.
+
+    @_op
+    def log1p(self, input: Value) -> Value:
+        """x / (u − 1) undoes the rounding of u."""
+        x = self.constant_of(input)
+        u = 1 + x
+        value = torch.where((u == 1) | (u == math.inf), x, u.log() * (x / (u - 1)))
+        return self.compute("with_slope", input, value, 1 / u)
+
+    @_op
+    def expm1(self, input: Value) -> Value:
+        """Near 0, x / ln u undoes the rounding of u."""
+        x = self.constant_of(input)
+        u = x.exp()
+        value = torch.where(u == 1, x, torch.where(x.abs() < 1, (u - 1) * (x / u.log()), u - 1))
+        return self.compute("with_slope", input, value, u)
+
+    @_op
+    def tanh(self, input: Value) -> Value:
+        x = self.constant_of(input)
+        fall = (-2 * x.abs()).expm1()
+        value = fall / (fall + 2) * -x.sign()
+        return self.compute("with_slope", input, value, 1 - value * value)
+
+    @_op
+    def log_sigmoid(self, input: Value) -> Value:
+        x = self.constant_of(input)
+        value = x.clamp(max=0) - (-x.abs()).exp().log1p()
+        return self.compute("with_slope", input, value, (-x).sigmoid())
+
+    def constant_of(self, x: Value) -> Value:
+        return self.detach(self.as_number(x))
 
     @_op
     def logical_and(self, input: Operand, other: Operand) -> Value:
@@ -239,19 +320,31 @@ class Operators:
 
     @_op
     def detach(self, input: Value) -> Value:
-        return self.wrap(self.arithmetic.apply("detach", input.content), input.kind)
+        return self.wrap(self.arithmetic.apply("detach", input.content), input.kind, alias_of=input)
 
     @_op
     def clone(self, input: Value) -> Value:
         return self.wrap(input.content, input.kind)
 
     @_op
+    def positive(self, input: Value) -> Value:
+        return input
+
+    @_op
     def as_number(self, input: Operand) -> Value:
-        return self.wrap(self.number(input))
+        return self.converted(input, self.number(input), "number")
 
     @_op
     def as_flag(self, input: Operand) -> Value:
-        return self.compare("ne", input, 0.0)
+        return self.converted(input, self.compare("ne", input, 0.0).content, "flag")
+
+    def converted(self, x: Operand, content: Any, kind: str) -> Value:
+        """In torch, a conversion that changes nothing returns its argument. An input's dtype is not known here."""
+        if isinstance(x, Value) and x.kind == kind:
+            return x
+        result = self.wrap(content, kind, alias_of=x if isinstance(x, Value) and x.kind == "input" else None)
+        result.memory = object()
+        return result
 
     @_op
     def to(self, input: Operand, dtype: object) -> Value:
@@ -260,8 +353,16 @@ class Operators:
         return self.as_flag(input) if dtype is torch.bool else self.as_number(input)
 
     @_op
+    def as_tensor(self, data: Value, dtype: object = None, device: object = None) -> Value:
+        return data if dtype is None else self.to(data, dtype)
+
+    @_op
+    def tensor(self, data: Value, dtype: object = None, device: object = None) -> Value:
+        return self.detach(self.clone(self.as_tensor(data, dtype)))
+
+    @_op
     def full_like(self, input: Operand, fill_value: Operand) -> Value:
-        return self.as_flag(fill_value) if _is_flag(input) else self.as_number(fill_value)
+        return self.clone(self.to(fill_value, self.dtype(input)))
 
     @_op
     def zeros_like(self, input: Operand) -> Value:

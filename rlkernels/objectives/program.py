@@ -37,12 +37,12 @@ class Program(NamedTuple):
     steps: tuple[Step, ...]
     results: Results
 
-    def text(self) -> str:
+    def text(self, origin: str = "") -> str:
         lines = [
             " ".join([f"%{index} =", op, *(f"%{operand}" for operand in operands), literal]).rstrip()
             for index, (op, operands, literal) in enumerate(self.steps)
         ]
-        head = f"{HEADING} {self.n_parameters} parameters {self.n_inputs} inputs"
+        head = f"{HEADING} {self.n_parameters} parameters {self.n_inputs} inputs {origin}".rstrip()
         return "\n".join([head, *lines, "return " + " ".join(f"%{index}" for index in self.results)])
 
     def reductions(self) -> list[int]:
@@ -79,6 +79,16 @@ class Program(NamedTuple):
                     op == "advantage" or (op == "mul" and any(given)) or (op == "constant" and not float(literal))
                 )
         return zero[self.results.derivative]
+
+    def without_constants(self) -> tuple["Program", tuple[float, ...]]:
+        """Turns the constants into further parameters, of which there is at least one. Zeros stay: they save work."""
+        steps, constants = list(self.steps), list[float]()
+        for index, (op, _, literal) in enumerate(self.steps):
+            if op == "constant" and float(literal):
+                steps[index] = Step("parameter", literal=str(self.n_parameters + len(constants)))
+                constants.append(float(literal))
+        constants = constants or [0.0]
+        return self._replace(n_parameters=self.n_parameters + len(constants), steps=tuple(steps)), tuple(constants)
 
     def pruned(self) -> "Program":
         """Without the steps that no result depends on."""

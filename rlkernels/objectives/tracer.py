@@ -4,13 +4,18 @@ The derivative takes autograd's formulas in autograd's order, so it has the bits
 function under autograd itself.
 """
 
-import functools
+import contextvars
+import itertools
+import sys
+from collections import defaultdict
 from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
 
 import torch
+from torch import Tensor
 
-from rlkernels.objectives.function import Token, Variant
+from rlkernels.objectives.captured import captured_state
+from rlkernels.objectives.function import Token, Variant, refuse_autograd_functions
 from rlkernels.objectives.program import MAX_STEPS, Program, Results, Step
 
 _DIFFERENTIABLE = (
@@ -22,6 +27,7 @@ class Trace(NamedTuple):
     text: str
     inputs: tuple[tuple[str, str], ...]  # each one's name, and the user's line that first reads it
     needs_advantage: bool
+    constants: tuple[float, ...]  # the program's last parameters, if the function reads values from outside itself
 
 
 class _Symbol(NamedTuple):
@@ -80,12 +86,14 @@ class _Recorder:
         steps = [operand.step for operand in operands]
         if op == "detach":
             return _Symbol(steps[0])
+        if op == "with_slope":
+            return _Symbol(steps[1]) if operands[0].node is None else self._record(op, operands, steps[1])
         if op == "sigmoid":
             one = self.number(1.0)
             result = self.step("div", one, self.step("add", one, self.step("exp", self.step("neg", *steps))))
         else:
             result = self.step(op, *steps)
-        flows = torch.is_grad_enabled() and any(operand.node is not None for operand in operands)
+        flows = any(operand.node is not None for operand in operands)
         return self._record(op, operands, result) if flows and op in _DIFFERENTIABLE else _Symbol(result)
 
     def _record(self, op: str, operands: tuple[_Symbol, ...], result: int) -> _Symbol:
@@ -147,22 +155,41 @@ class _Recorder:
                 return parts if node.op == "minimum" else parts[::-1]
             case "where":
                 return zero, step("where", x, gradient, zero), step("where", x, zero, gradient)
+            case "with_slope":
+                return (step("mul", gradient, y),)
             case "log_ratio":
                 return (step("where", step("eq", result, step("sub", x, y)), gradient, zero),)
         raise AssertionError(node.op)
 
 
+_LATEST: dict[Variant, tuple[tuple[object, ...] | None, Trace]] = {}  # with the state that each was traced in
 _VARIANTS: dict[str, Variant] = {}
+_SERIALS: dict[Variant, int] = defaultdict(itertools.count().__next__)
 
 
-@functools.cache
 def trace(variant: Variant) -> Trace:
-    """On a thread of its own, which has none of the caller's modes, such as no_grad or fake tensors."""
-    with ThreadPoolExecutor(1) as thread:
-        return thread.submit(_trace, variant).result()
+    """What the function computes now. It runs again unless all that it captures is known to be unchanged."""
+    state, latest = captured_state(variant.function), _LATEST.get(variant)
+    if latest is not None and state is not None and state == latest[0]:
+        return latest[1]
+
+    # A thread of its own has none of the caller's modes, such as no_grad or fake tensors.
+    with ThreadPoolExecutor(1, initializer=sys.setprofile, initargs=(refuse_autograd_functions,)) as thread:
+
+        def run() -> Trace:
+            return thread.submit(contextvars.copy_context().run, _trace, variant, state != ()).result()
+
+        result = run()
+        if latest is None and state != () and repr(run()) != repr(result):
+            raise ValueError(
+                f"the objective {variant.function.__name__} computes something else each time that it runs. It must "
+                "not draw random numbers or count its calls: pass such values as parameters or in `inputs`"
+            )
+    _LATEST[variant] = state, result
+    return result
 
 
-def _trace(variant: Variant) -> Trace:
+def _trace(variant: Variant, captures: bool) -> Trace:
     name, recorder = variant.function.__name__, _Recorder()
     numbers = [_Symbol(recorder.step("parameter", literal=str(index))) for index in range(len(variant.numbers))]
     token = recorder.token()
@@ -178,10 +205,33 @@ def _trace(variant: Variant) -> Trace:
         raise ValueError(
             f"the objective {name} and its derivative take {len(program.steps)} steps; the limit is {MAX_STEPS}"
         )
-    # Functions with one text are interchangeable: they compute the same from the same arguments.
-    text = program.text()
+    needs_advantage, constants, origin = program.needs_advantage(), tuple[float, ...](), ""
+    # Functions with one text are interchangeable, unless they capture values. Those get a text of their own, and leave
+    # their constants out of it, so that a schedule does not compile a kernel for each step.
+    if captures:
+        (program, constants), origin = program.without_constants(), f"{name}#{_SERIALS[variant]}"
+    text = program.text(origin)
     _VARIANTS[text] = variant
-    return Trace(text, tuple(token.inputs.lines.items()), program.needs_advantage())
+    return Trace(text, tuple(token.inputs.lines.items()), needs_advantage, constants)
+
+
+@torch.library.custom_op("rlkernels::unchanged_constants", mutates_args=(), tags=(torch.Tag.cudagraph_unsafe,))
+def unchanged_constants(text: str, constants: list[float]) -> Tensor:
+    """Checks in each run of a compiled graph that the function still has the trace that was compiled.
+
+    The graph cannot follow a change, because torch.compile puts off the assignments within it until it has run.
+    """
+    if variant := _VARIANTS.get(text):  # an exported graph may run where its function does not exist
+        now = trace(variant)
+        if now.text != text or repr(list(now.constants)) != repr(constants):
+            raise RuntimeError(
+                f"the objective {variant.function.__name__} reads a value from outside itself that has changed since "
+                "it was compiled. Pass that value as a parameter, which may change without a new compilation"
+            )
+    return torch.tensor(constants, dtype=torch.float64, device="cpu")
+
+
+unchanged_constants.register_fake(lambda _, constants: torch.empty(len(constants), dtype=torch.float64, device="cpu"))
 
 
 def variant_of(text: str) -> Variant:

@@ -1,5 +1,6 @@
 """What a user may write in a custom objective, what they are told otherwise, and the objectives that come of it."""
 
+import contextlib
 import dataclasses
 import inspect
 import math
@@ -50,6 +51,9 @@ SPELLINGS = [
     lambda x, y: x * ((x > 0) & ~(y < 1) | torch.eq(x, y)) + y * torch.logical_not(x.ne(0)).float(),
     lambda x, y: x * ((x > 0) + (y > 0.5)) + y * ((x > 0) * (y > 1.1)).to(x.dtype) + x * x.sign().bool(),
     lambda x, y: x * torch.ones_like(x) + torch.zeros_like(x) + torch.full_like(x, 2.5) * y.clone(),
+    lambda x, y: x * (torch.maximum(x > 0, y > 0.5) + torch.tensor(True)) + y * (x > 0).masked_fill(y > 1, 2),
+    lambda x, y: x.tanh() + torch.log1p(y) * torch.special.expm1(x) + torch.nn.functional.logsigmoid(3 * x),
+    lambda x, y: x * y.clone().lt_(1).add(x.clone().gt_(-0.2)) + torch.as_tensor(y),
     in_place,
     without_gradient,
 ]
@@ -85,8 +89,23 @@ def test_float64_runs_in_float64():
     torch.testing.assert_close(terms, expected, rtol=1e-13, atol=1e-14)
 
 
+class Reversed(torch.autograd.Function):
+    forward = staticmethod(lambda ctx, x: x)
+    backward = staticmethod(lambda ctx, upstream: -upstream)
+
+
 REFUSED = [
-    (lambda token, a=1.0: torch.tanh(token.ratio), "`tanh` is not supported"),
+    (lambda token, a=1.0: torch.cos(token.ratio), "`cos` is not supported"),
+    (lambda token, a=1.0: Reversed.apply(token.ratio), "a torch.autograd.Function is not supported"),
+    (lambda token, a=1.0: token.ratio * torch.rand(()), "`rand` is not supported; pass random numbers"),
+    (lambda token, a=1.0: token.ratio * torch.tensor([token.ratio]), "is not supported"),
+    (lambda token, a=1.0: token.ratio * torch.full((), a), "`full` is not supported"),
+    (lambda token, a=1.0: token.ratio * token.ratio.as_subclass(torch.Tensor), "copied by a route"),
+    (lambda token, a=1.0: token.ratio * torch.ones(()).new_tensor(token.ratio), "`new_tensor` is not supported"),
+    (lambda token, a=1.0: token.ratio * token.ratio.data, "`data` is not supported"),
+    (lambda token, a=1.0: token.ratio * token.ratio.numpy(), "`numpy` is not supported"),
+    (lambda token, a=1.0: token.ratio.register_hook(torch.neg), "`register_hook` is not supported"),
+    (lambda token, a=1.0: token.ratio.requires_grad_(False), "`requires_grad_` is not supported"),
     (lambda token, a=1.0: torch.nn.functional.relu(token.ratio), "`relu` is not supported"),
     (lambda token, a=1.0: torch.stack([token.ratio]), "`stack` is not supported"),
     (lambda token, a=1.0: token.ratio // 2, "`__floordiv__` is not supported"),
@@ -140,6 +159,21 @@ def test_a_bad_parameter_is_named(value):
         dppo(delta=value)
 
 
+def test_a_refusal_is_not_lost_in_the_functions_own_handler():
+    def careful(token):
+        with contextlib.suppress(Exception):
+            return token.ratio.cos()
+        return token.ratio
+
+    with pytest.raises(TypeError, match="`cos` is not supported"):
+        run(rk.custom_objective(careful)())
+
+
+def test_an_unknown_member_of_the_token_lists_the_known_ones():
+    with pytest.raises(AttributeError, match=r"no member 'logprobs'; it has advantage, inputs, log_ratio, .*_sum$"):
+        run(rk.custom_objective(lambda token: token.logprobs)())
+
+
 def test_inputs_must_be_those_that_the_function_reads():
     inputs, lines = users_inputs(OLD), inspect.getsourcelines(every_primitive._function)
     line = lines[1] + next(n for n, text in enumerate(lines[0]) if 'inputs["teacher"]' in text)
@@ -156,12 +190,12 @@ def test_inputs_must_be_those_that_the_function_reads():
             run(objective, inputs=given)
 
 
-def test_a_number_is_never_traced_again_and_an_option_once_for_each_value():
-    calls = []
+def test_a_number_is_never_traced_again_and_an_option_once_for_each_value(monkeypatch):
+    calls, trace = [], tracer._trace
+    monkeypatch.setattr(tracer, "_trace", lambda variant, captures: calls.append(variant) or trace(variant, captures))
 
     @rk.custom_objective
     def power(token, scale, n: int = 2, *, cap=None, side="new"):
-        calls.append(side)
         value = scale * (token.ratio if side == "new" else 1 / token.ratio) ** n
         return value if cap is None else value.clamp(max=cap)
 
@@ -169,14 +203,14 @@ def test_a_number_is_never_traced_again_and_an_option_once_for_each_value():
     for scale in (1, 0.5, -2.0, 0):
         torch.testing.assert_close(run(power(scale))[0], scale * ratio**2)
         torch.testing.assert_close(run(power(1, 3, cap=scale, side="old"))[0], (ratio**-3).clamp(max=scale))
-    assert calls == ["new", "old"]
+    assert [dict(variant.options)["side"] for variant in calls] == ["new", "old"]
 
 
 @pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode, lambda: torch.device("meta"), FakeTensorMode])
 @pytest.mark.parametrize("backend", ["cpu", "reference"])
 def test_the_mode_of_the_first_call_leaves_no_mark(mode, backend):
     expected = run(dppo(), backend=backend)
-    tracer.trace.cache_clear()
+    tracer._LATEST.clear()
     with mode():
         dppo()._rule()
     assert_same_bits(run(dppo(), backend=backend), expected)

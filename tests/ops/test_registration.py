@@ -56,9 +56,10 @@ def one_call_of_each_op():
     }
 
 
-@pytest.mark.parametrize(
-    "name", sorted(n for n in torch._C._dispatch_get_all_op_names() if n.startswith("rlkernels::"))
-)
+OPS = {name for name in torch._C._dispatch_get_all_op_names() if name.startswith("rlkernels::")}
+
+
+@pytest.mark.parametrize("name", sorted(OPS - {"rlkernels::unchanged_constants"}))  # which takes no tensor
 def test_opcheck(name, one_call_of_each_op):
     op, arguments = one_call_of_each_op[name]
     torch.library.opcheck(op, tuple(arguments))

@@ -34,6 +34,7 @@ _ELEMENTWISE: dict[str, Callable[..., Tensor]] = {
     "not": torch.logical_not,
     "where": torch.where,
     "detach": torch.detach,
+    "with_slope": exact.with_slope,
 }
 
 
@@ -59,4 +60,6 @@ def custom_term(rule: Rule, batch: Batch, logprob: Tensor) -> Term:
     token = batch.token(logprob)
     fields: tuple[Any, ...] = (token.logprob, token.old_logprob, token.advantage, token.log_ratio, token.ratio)
     users_token = Token(_TensorArithmetic(batch), fields, batch.inputs.__getitem__)
-    return Term(*variant_of(rule.name).evaluate(users_token, batch.parameters(rule)))
+    variant = variant_of(rule.name)
+    # Any further parameters are the program's copies of constants, which the function reads for itself.
+    return Term(*variant.evaluate(users_token, batch.parameters(rule)[: len(variant.numbers)]))

@@ -51,6 +51,22 @@ class _Sqrt(torch.autograd.Function):
         return upstream / (2 * ctx.saved_tensors[0])
 
 
+class _WithSlope(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, value: Tensor, slope: Tensor) -> Tensor:
+        ctx.save_for_backward(slope)
+        return value.expand_as(x).clone()
+
+    @staticmethod
+    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor, None, None]:
+        return upstream * ctx.saved_tensors[0], None, None
+
+
+def with_slope(x: Tensor, value: Tensor, slope: Tensor) -> Tensor:
+    """`value + slope · (x − stopgrad(x))`, also where x is infinite."""
+    return _WithSlope.apply(x, value.detach(), slope.detach()) if x.requires_grad else value.detach()
+
+
 def exp(x: Tensor) -> Tensor:
     return _Exp.apply(x)
 

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from rlkernels.backends.interface import LossOutput, LossSpec, Tokens
 from rlkernels.backends.reference.custom import custom_term
-from rlkernels.backends.reference.exact import ordered_sum
+from rlkernels.backends.reference.exact import ordered_sum, with_slope
 from rlkernels.backends.reference.objectives import KL_ESTIMATORS, OBJECTIVES
 from rlkernels.backends.reference.tokens import Batch, load
 from rlkernels.objectives import Rule, Term
@@ -80,20 +80,8 @@ def _policy_term(rule: Rule, batch: Batch, logprob: Tensor) -> Term:
     log_ratio = None
     if rule.sequence_ratio:
         mean = ordered_sum(batch.logprob - batch.old_logprob)[:, None] / batch.live.sum(-1, keepdim=True).clamp(min=1)
-        log_ratio = _WithValue.apply(logprob, mean.to(logprob.dtype))
+        log_ratio = with_slope(logprob, mean.to(logprob.dtype), logprob.new_ones(()))
     return OBJECTIVES[rule.name](batch.token(logprob, log_ratio), *batch.parameters(rule))
-
-
-class _WithValue(torch.autograd.Function):
-    """`value + x − stopgrad(x)`, also where x is infinite."""
-
-    @staticmethod
-    def forward(ctx: object, x: Tensor, value: Tensor) -> Tensor:
-        return value.expand_as(x).clone()
-
-    @staticmethod
-    def backward(ctx: object, upstream: Tensor) -> tuple[Tensor, None]:
-        return upstream, None
 
 
 def _derivative(values: Tensor, logprob: Tensor) -> Tensor:
