@@ -488,7 +488,8 @@ def _per_token_backward(
 
 
 def _gradients(inputs: _GradientInputs, options: _GradientOptions) -> Gradients:
-    grad_rows, saved = inputs
+    saved = inputs.saved
+    grad_rows = inputs.grad_rows.where(saved.ids[:, 0] != IGNORED_ID, 0)
     ids = saved.ids.where(grad_rows[:, None] != 0, IGNORED_ID)
     head = Head(saved.hidden, saved.weight, saved.bias, ids)
     other = Head(saved.other_hidden, saved.other_weight, saved.other_bias, ids)
