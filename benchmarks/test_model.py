@@ -24,7 +24,6 @@ from benchmarks.model import model_folder
 
 SHORT, LONG, TURNS = "Model, short prompts", "Model, long prompts", "Model, branching turns"
 DENSE = "Model, nothing to save"
-PLANNING = {"Planning, a million tokens": 256, "Planning, ten million tokens": 2560}
 PADDED = "padded"
 SECTION = Section(
     "A whole model",
@@ -111,29 +110,8 @@ def load_model(**config):
 @pytest.mark.parametrize("label", BATCHES)
 def test_loss_and_backward(bench, quick, label):
     model = load_model(**{"num_hidden_layers": 1} if quick else {})
-    from rlkernels.models.planning import Savings
-
     contenders = [ours(partial(with_savings, model, True))]
-    if label != DENSE and (label == SHORT or not quick):
-        contenders += [
-            ours(partial(with_savings, model, Savings(prefixes=False, backward=False)), "without padding"),
-            ours(partial(with_savings, model, Savings(backward=False)), "and with shared prefixes"),
-        ]
     contenders.append(rival(PADDED, partial(padded, model)))
     small = rollouts([(2, 2, False)], 1, 2, groups=2, group_size=2)
     inputs = small if quick else BATCHES[label]()
     bench(label, Case(inputs, contenders, partial(assert_near, tolerance=1e-3), small_inputs=small, fresh_memory=True))
-
-
-@pytest.mark.parametrize("label", PLANNING)
-def test_planning(bench, quick, label):
-    model = load_model(**{"num_hidden_layers": 1} if quick else {})
-    from rlkernels.models.planning import plan
-
-    def step(input_ids, attention_mask, _old_logprobs, advantages, mask):
-        calls = plan(model, input_ids, attention_mask, mask, {}, advantages != 0, savings=True, with_routers=False)
-        return [call.context.args[0].attention(None) for call in calls]
-
-    scale = 64 if quick else 1
-    batch = rollouts([(1024 // scale, 16, False)], 2048 // scale, 3072 // scale, PLANNING[label] // 16, 16)
-    bench(label, Case(batch, [ours(step)], None))

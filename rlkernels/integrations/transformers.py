@@ -4,7 +4,6 @@ from rlkernels._files import extras as _extras
 
 _extras.require("transformers")
 
-from rlkernels.models.loss import model_policy_loss  # noqa: E402
-from rlkernels.models.scoring import model_logprobs  # noqa: E402
+from rlkernels.models.api import Step, Work, model_logprobs, model_policy_backward, model_policy_loss  # noqa: E402
 
-__all__ = ["model_logprobs", "model_policy_loss"]
+__all__ = ["Step", "Work", "model_logprobs", "model_policy_backward", "model_policy_loss"]

@@ -1,38 +1,326 @@
-"""What the hosts call."""
+"""The public functions on a whole model, and those that only our hosts call."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from rlkernels.models.layouts import find_verdict
-from rlkernels.models.loss import model_policy_loss
-from rlkernels.models.scoring import model_logprobs, score_batch, score_outputs
+from rlkernels.models import dispatch, patches, routers, wrappers
+from rlkernels.models.dispatch import RunOptions
+from rlkernels.models.layouts import Layout
+from rlkernels.models.loss import BatchLoss, Step, needs_backward
+from rlkernels.models.readout import Readout, ScoreOptions
+from rlkernels.models.run import Work
+from rlkernels.models.scoring import (
+    LossOfScores,
+    backward_of_scores,
+    checked_batch,
+    read_positions,
+    score_outputs,
+    scores_of,
+)
 from rlkernels.objectives import KLPenalty, Objective
+from rlkernels.ops.head.loss import LossOptions
+from rlkernels.results import ScoredLoss, TokenScores
 
 __all__ = [
+    "Readout",
+    "ScoreOptions",
+    "Step",
+    "Work",
+    "backward_of_batch",
+    "measure_head",
     "model_logprobs",
+    "model_policy_backward",
     "model_policy_loss",
     "needs_backward",
+    "read_positions",
     "reason_against_packing",
     "score_batch",
     "score_outputs",
 ]
 
 
-def needs_backward(
-    objective: Objective,
+def model_logprobs(
+    model: nn.Module,
+    input_ids: Tensor,
+    attention_mask: Tensor | None = None,
+    mask: Tensor | None = None,
+    *,
+    max_tokens: int | None = None,
+    temperature: float | Tensor = 1.0,
+    entropy: bool = False,
+    extra_ids: Tensor | None = None,
+    support_ids: Tensor | None = None,
+    needs_gradient: Tensor | None = None,
+    float32_head: bool = False,
+    savings: bool = True,
+    scratch_bytes: int | None = None,
+    backend: str | None = None,
+    **model_inputs: Any,
+) -> TokenScores:
+    """The log-probs that the model's own forward gives on each unpadded sequence, with each distinct token run once.
+
+    Every result has the shape of `input_ids`: position t is about token t, given the tokens before it. Positions that
+    are not scored hold 0. You may score other batches before the backward.
+
+    Each saving is first tried against the model's own forward, which changes neither the model nor the random state.
+    The logger `rlkernels.integrations.transformers` reports the chosen path once, at INFO if no saving was lost. On a
+    GPU, the host waits once to plan the batch, and once in each forward to verify what the model does to its logits.
+
+    Args:
+        model: a causal or vision-language model, with the wrappers that you would call it through.
+        input_ids: `[B, T]`, with one sequence in each row. The ids under the padding may be anything.
+        attention_mask: non-zero at real tokens. Padding may be on either side.
+        mask: non-zero at the tokens to score; by default every real token but a sequence's first. It is an error to
+            score padding, or a first token, which nothing predicts.
+        max_tokens: cuts the batch into calls, as in `model_policy_backward`. It needs `torch.no_grad()`.
+        temperature: a number, one value a token, or one a sequence as `[B, 1]`.
+        entropy: also return the entropy at each position.
+        extra_ids: `[B, T, K]` more ids to score at each position.
+        support_ids: `[B, T, K]`, padded with −100. The softmax is over these ids and the token itself.
+        needs_gradient: `[B]`. Where it is 0 the sequence runs without a graph, and its results are constants. Such
+            sequences get a forward of their own, unless repeating a shared prefix would cost more than their backward.
+        float32_head: multiply by the head in float32, whatever the model's dtype and autocast.
+        savings: False pads the batch, and gives every sequence a graph.
+        scratch_bytes: bounds the head's tiles, as in `linear_logprobs`.
+        backend: that of the head and the loss: `cpu`, `triton` or `reference`; by default the fastest for the device.
+        model_inputs: go to the model, such as `pixel_values`. With any of them the batch stays padded. One with an
+            entry for each token has the layout of `input_ids`. A name that the model does not know is an error, and so
+            is one that could have no effect, such as `output_hidden_states`.
+    """
+    wrappers.check_keywords(model, model_inputs)
+    options = ScoreOptions(temperature, entropy, extra_ids, support_ids, scratch_bytes, backend)
+    run = RunOptions(max_tokens, savings, float32_head, with_graph=_builds_a_graph(model, max_tokens))
+    batch = checked_batch(model, input_ids, attention_mask, mask, needs_gradient, model_inputs, options)
+    return scores_of(model, input_ids, batch, options, run)[0]
+
+
+def model_policy_loss(
+    model: nn.Module,
+    input_ids: Tensor,
+    attention_mask: Tensor | None,
+    old_logprobs: Tensor | None,
     advantages: Tensor,
     mask: Tensor,
     *,
-    kl_penalty: KLPenalty | None = None,
+    objective: Objective,
     entropy_coef: float = 0.0,
-) -> Tensor | None:
-    """`[B]`: which rollouts can have a gradient. None if any can, whatever its advantages."""
-    if not objective._needs_advantage() or kl_penalty is not None or entropy_coef:
-        return None
-    has_advantage = (advantages if advantages.dim() == 2 else advantages[:, None]) != 0
-    return (has_advantage & mask.bool()).any(1)
+    router_loss_coef: float = 0.0,
+    top_ids: Tensor | None = None,
+    top_logprobs: Tensor | None = None,
+    reduction: str = "token-mean",
+    normalizer: float | Tensor | None = None,
+    weights: Tensor | None = None,
+    divergence: Tensor | None = None,
+    ref_logprobs: Tensor | None = None,
+    kl_penalty: KLPenalty | None = None,
+    inputs: Mapping[str, Tensor] | None = None,
+    temperature: float | Tensor = 1.0,
+    entropy: bool = False,
+    extra_ids: Tensor | None = None,
+    support_ids: Tensor | None = None,
+    float32_head: bool = False,
+    savings: bool = True,
+    scratch_bytes: int | None = None,
+    backend: str | None = None,
+    **model_inputs: Any,
+) -> ScoredLoss:
+    """`policy_loss` of `model_logprobs`, with no backward for the sequences that cannot have a gradient.
+
+        loss, stats, scores = model_policy_loss(
+            model, input_ids, attention_mask, old_logprobs, advantages, mask, objective=rk.DPPO()
+        )
+
+    The whole batch awaits your backward; `model_policy_backward` bounds that memory. Per-token inputs and results have
+    the shape of `input_ids`: position t is about token t. `scores` covers every scored token and carries no gradient.
+    If no sequence has a gradient, the backward still reaches every parameter, with zeros, so that ranks stay in step.
+
+    Args:
+        old_logprobs: those of the policy that sampled the tokens. With `Reinforce` it may be None. On a model's first
+            call, it is an error if they fit far better when shifted by one token.
+        advantages: one for each token, or one for each sequence.
+        mask: non-zero at the tokens to train on.
+        objective: `DPPO()`, `PPO()` or another objective, such as one from `custom_objective`.
+        entropy_coef: subtracts this times the entropy, which is reduced and normalised as the loss is.
+        router_loss_coef: adds this times the load-balancing loss of a mixture of experts, over all real tokens.
+
+    The other arguments are those of `linear_policy_loss` and `model_logprobs`.
+    """
+    wrappers.check_keywords(model, model_inputs)
+    scoring = ScoreOptions(temperature, entropy, extra_ids, support_ids, scratch_bytes, backend)
+    loss = LossOptions(
+        old_logprobs=old_logprobs,
+        advantages=advantages,
+        objective=objective,
+        entropy_coef=entropy_coef,
+        top_ids=top_ids,
+        top_logprobs=top_logprobs,
+        reduction=reduction,
+        normalizer=normalizer,
+        weights=weights,
+        divergence=divergence,
+        ref_logprobs=ref_logprobs,
+        kl_penalty=kl_penalty,
+        inputs=inputs,
+    )
+    run = RunOptions(None, savings, float32_head, with_graph=torch.is_grad_enabled())
+    return BatchLoss(model, input_ids, attention_mask, mask, model_inputs, scoring, loss, router_loss_coef).with_graph(
+        run
+    )
+
+
+def model_policy_backward(
+    model: nn.Module,
+    input_ids: Tensor,
+    attention_mask: Tensor | None,
+    old_logprobs: Tensor | None,
+    advantages: Tensor,
+    mask: Tensor,
+    *,
+    objective: Objective,
+    max_tokens: int,
+    score_all: bool = True,
+    backward: Callable[[Tensor], object] = Tensor.backward,
+    entropy_coef: float = 0.0,
+    router_loss_coef: float = 0.0,
+    top_ids: Tensor | None = None,
+    top_logprobs: Tensor | None = None,
+    reduction: str = "token-mean",
+    normalizer: float | Tensor | None = None,
+    weights: Tensor | None = None,
+    divergence: Tensor | None = None,
+    ref_logprobs: Tensor | None = None,
+    kl_penalty: KLPenalty | None = None,
+    inputs: Mapping[str, Tensor] | None = None,
+    temperature: float | Tensor = 1.0,
+    entropy: bool = False,
+    extra_ids: Tensor | None = None,
+    support_ids: Tensor | None = None,
+    float32_head: bool = False,
+    savings: bool = True,
+    scratch_bytes: int | None = None,
+    backend: str | None = None,
+    **model_inputs: Any,
+) -> Step:
+    """Adds the gradient of `model_policy_loss` to `.grad`, for all the rollouts of an optimiser step.
+
+        step = model_policy_backward(
+            model, input_ids, attention_mask, old_logprobs, advantages, mask, objective=rk.DPPO(), max_tokens=16_384
+        )
+        optimizer.step()
+
+    It cuts the batch into calls of the model. A shared prefix runs once, and is held while the sequences that branch
+    off it run in later calls. An error that comes after the first backward has a note that `.grad` is partial.
+
+    Args:
+        max_tokens: at no time do more tokens than this await their backward, or than the longest sequence has.
+        score_all: False does not run the rollouts that can give no gradient. The gradient and the normaliser stay the
+            same; their scores are 0, and the statistics leave them out.
+        backward: runs the backward of each call's loss, such as `lambda loss: scaler.scale(loss).backward()`.
+        router_loss_coef: adds this times the mean, over the sequences, of each one's own load-balancing loss. Unlike a
+            loss over all tokens of a call, that does not depend on how the batch is cut.
+        reduction: with `none`, the gradient is that of the sum of the terms.
+
+    The other arguments are those of `model_policy_loss`.
+
+    Returns:
+        `(loss, stats, scores, work)`, for the whole batch and without a graph.
+    """
+    wrappers.check_keywords(model, model_inputs)
+    scoring = ScoreOptions(temperature, entropy, extra_ids, support_ids, scratch_bytes, backend)
+    loss = LossOptions(
+        old_logprobs=old_logprobs,
+        advantages=advantages,
+        objective=objective,
+        entropy_coef=entropy_coef,
+        top_ids=top_ids,
+        top_logprobs=top_logprobs,
+        reduction=reduction,
+        normalizer=normalizer,
+        weights=weights,
+        divergence=divergence,
+        ref_logprobs=ref_logprobs,
+        kl_penalty=kl_penalty,
+        inputs=inputs,
+    )
+    run = RunOptions.of_step(model, backward, max_tokens, savings, float32_head, score_all)
+    batch_loss = BatchLoss(model, input_ids, attention_mask, mask, model_inputs, scoring, loss, router_loss_coef)
+    return batch_loss.backward(run, backward)
+
+
+def score_batch(
+    model: nn.Module,
+    input_ids: Tensor,
+    attention_mask: Tensor | None,
+    mask: Tensor | None,
+    model_inputs: dict[str, Any],
+    *,
+    max_tokens: int | None = None,
+    router_loss: bool = False,
+    needs_gradient: Tensor | None = None,
+    savings: bool = True,
+    float32_head: bool = False,
+    **options: Any,
+) -> tuple[TokenScores, Tensor | None]:
+    """`model_logprobs`, and with `router_loss` Mixtral's load-balancing loss over all real tokens."""
+    wanted, with_graph = ScoreOptions(**options), _builds_a_graph(model, max_tokens)
+    run = RunOptions(max_tokens, savings, float32_head, with_routers=router_loss, with_graph=with_graph)
+    batch = checked_batch(model, input_ids, attention_mask, mask, needs_gradient, model_inputs, wanted)
+    scores, routed, _ = scores_of(model, input_ids, batch, wanted, run)
+    return scores, routers.hosts_loss(model)(routed).to(input_ids.device) if router_loss else None
+
+
+def backward_of_batch(
+    model: nn.Module,
+    input_ids: Tensor,
+    attention_mask: Tensor | None,
+    mask: Tensor | None,
+    model_inputs: dict[str, Any],
+    loss_of: LossOfScores,
+    *,
+    max_tokens: int,
+    score_all: bool = True,
+    backward: Callable[[Tensor], object] = Tensor.backward,
+    router_loss: bool = False,
+    needs_gradient: Tensor | None = None,
+    savings: bool = True,
+    float32_head: bool = False,
+    **options: Any,
+) -> tuple[TokenScores, Work]:
+    """`model_policy_backward` for a host's own loss, which must be a sum over the sequences.
+
+    `loss_of(sequences, scores, router_losses)` returns the share of the sequences that a call has finished. It may be
+    asked again for the same ones if the batch is planned anew, which happens only before the first backward.
+    """
+    wanted = ScoreOptions(**options)
+    run = RunOptions.of_step(model, backward, max_tokens, savings, float32_head, score_all)._replace(
+        with_routers=router_loss
+    )
+    batch = checked_batch(model, input_ids, attention_mask, mask, needs_gradient, model_inputs, wanted)
+    balancing_loss = routers.hosts_loss(model) if router_loss else None
+    return backward_of_scores(model, input_ids, batch, wanted, run, loss_of, backward, balancing_loss)
 
 
 def reason_against_packing(model: nn.Module, device: torch.device) -> str | None:
     """Why several sequences in one row would not each get their own result, or None if they would."""
-    return find_verdict(model, device, try_packing=True).against_packing
+    layout, reason = dispatch.best_layout(model, device, Layout.PACKED)
+    return reason if layout < Layout.PACKED else None
+
+
+def measure_head(model: nn.Module, device: torch.device) -> None:
+    """Under eager attention, for a host whose own attention function cannot take a plain sample."""
+    with patches.eager_attention(wrappers.causal_lm(model)):
+        dispatch.run_outside_a_plan(model, device, float32_head=False, call=lambda reader: None)
+
+
+def _builds_a_graph(model: nn.Module, max_tokens: int | None) -> bool:
+    if max_tokens is None or not torch.is_grad_enabled():
+        return torch.is_grad_enabled()
+    if any(weight.requires_grad for weight in model.parameters()):
+        raise ValueError(
+            "max_tokens cannot bound scores that await your backward; score under torch.no_grad(), or use "
+            "model_policy_backward"
+        )
+    return False

@@ -1,187 +1,156 @@
-"""Attention over a prefix tree, inside a model that knows nothing of trees.
+"""Attention on a packed row, inside a model that knows nothing of trees.
 
-While a tree is scored, Transformers' mask builders return a `_TreeMask`. The model hands it to each layer like any
-mask, also when a checkpointed layer runs again, and the attention function that receives one attends branch by branch.
-Both registries are wrapped once, and the wrappers pass every other call on.
+The model asks Transformers for its masks as usual, and gets a `RowMask` for each. It hands that to its layers like any
+mask, also when a checkpointed layer runs again, so the row reaches each attention function as an argument.
 """
 
 import functools
-import threading
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from typing import Any
+from collections.abc import Callable
+from typing import Any, NoReturn
 
+import numpy as np
 import torch
-import torch.nn.functional as F
-from torch import Tensor
-from torch.nn.attention.bias import causal_lower_right
-from transformers import modeling_utils
+from torch import Tensor, nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from rlkernels.models.batch import to_device
-from rlkernels.models.tree import Span, Tree
+from rlkernels.backends.tree_interface import LARGEST_HEAD
+from rlkernels.models.held import HeldPath
+from rlkernels.models.layouts import Layout, Unsupported
+from rlkernels.ops.tree.prefix_tree import PrefixTree, tree_of_row
+from rlkernels.ops.tree.tree_attention import tree_attention
+from rlkernels.ops.tree.varlen import has_varlen_attention, varlen_attention
 
-_IMPLEMENTATIONS = ("eager", "sdpa", "flex_attention", "flash_attention_2", "flash_attention_3", "flash_attention_4")
-_BEYOND_SDPA = {"softcap": "a softcap", "s_aux": "sinks"}
+OWN_ATTENTION = "it does not leave its attention to Transformers' attention interface"
 _TENSORS_FOR_ANY_LAYOUT = ("position_ids", "cache_position", "s_aux")
-_LARGEST_FLASH_HEAD = 256
-_OWN_ATTENTION = "it does not leave its attention to Transformers' attention interface"
-
-_this_thread = threading.local()
+# cuDNN would build and keep a plan for every length.
+_WITHOUT_CUDNN = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 
 
-class NotATree(Exception):
-    """The model's attention cannot run on a tree. The message says why."""
+class _MaskWasRead(Unsupported, AttributeError):
+    """Wrappers ask any argument for attributes, and expect to be told no."""
 
 
-@contextmanager
-def attending(tree: Tree) -> Iterator[None]:
-    """Around a call of a model on the tree's row."""
-    _wrap_registries()
-    masks: list[_TreeMask] = []
-    _this_thread.tree = tree, masks
-    try:
-        yield
-    except (AttributeError, TypeError) as error:
-        if _TreeMask.__name__ not in str(error):
-            raise
-        raise NotATree(_OWN_ATTENTION) from error
-    finally:
-        del _this_thread.tree
-    if not any(mask.is_used for mask in masks):
-        raise NotATree(_OWN_ATTENTION)
+class Row:
+    """The tokens of one call in depth-first order, and what the model's attention has done with them."""
+
+    def __init__(self, token_ids: np.ndarray, positions: np.ndarray, path: HeldPath, is_trunk: bool) -> None:
+        self.token_ids, self.positions, self.path, self.is_trunk = token_ids, positions, path, is_trunk
+        self.n_ancestors = int(positions[0])
+        self.offsets = np.append(np.flatnonzero(np.diff(positions, prepend=-2) != 1), len(positions))
+        self.shares = is_trunk or bool(positions[self.offsets[:-1]].any())
+        self.tree: Callable[[torch.device], PrefixTree] = functools.cache(
+            functools.partial(tree_of_row, token_ids, positions)
+        )
+        self.attended: set[nn.Module] = set()
+        self.shortest_chunk = float("inf")  # of attention that is confined to chunks
+        self.takes_varlen = True
+        self.is_first_pass = True  # and not that of a checkpoint
+
+    def inputs(self, device: torch.device) -> dict[str, Tensor]:
+        ids, positions = self.tree(device).token_ids[None], self.tree(device).positions[None]
+        # Without a mask, Transformers would read the positions as sequences that are merely packed.
+        return {"input_ids": ids, "attention_mask": torch.ones_like(ids), "position_ids": positions}
 
 
-@functools.cache
-def _wrap_registries() -> None:
-    functions = modeling_utils.ALL_ATTENTION_FUNCTIONS
-    if not hasattr(functions, "get_interface"):
-        raise NotATree("this version of Transformers is too old")
-    from transformers.masking_utils import ALL_MASK_ATTENTION_FUNCTIONS as builders
+class RowMask:
+    """Stands for one of the model's masks. `build` is the model's own builder, and `request` what it was to get."""
 
-    find = functions.get_interface
+    def __init__(self, row: Row, build: Callable[..., Any], request: dict[str, Any]) -> None:
+        from transformers.masking_utils import causal_mask_function
 
-    def get_interface(name: str, default: Callable[..., Any]) -> Callable[..., Any]:
-        return functools.partial(_attend, name, find(name, default))
+        may_attend, size = request["mask_function"], request.get("local_size")
+        if request["kv_length"] != len(row.token_ids):
+            raise Unsupported("it adds tokens of its own")
+        # Transformers allows the skip only where the mask is causal, within `local_size` if that is given.
+        if not request.get("allow_is_causal_skip", True) or (size is None and may_attend is not causal_mask_function):
+            raise Unsupported("its attention mask is neither causal nor a causal window")
+        self.row, self.window, self.chunk = row, size, float("inf")
+        # A window reaches back across a multiple of its size, and a chunk does not.
+        if size is not None and size > 1 and not may_attend(*torch.tensor([0, 0, size, size - 1]).unbind()):
+            self.window, self.chunk = None, size
+        self.of_length = functools.cache(
+            lambda length: build(**request | {"q_length": length, "kv_length": length, "attention_mask": None})
+        )
 
-    functions.get_interface = get_interface
-    for name in set(_IMPLEMENTATIONS) & set(builders):
-        builders[name] = functools.partial(_build_mask, builders[name])
+    def __getattr__(self, name: str) -> NoReturn:
+        raise _MaskWasRead(OWN_ATTENTION)
 
+    def __getitem__(self, index: Any) -> NoReturn:
+        raise Unsupported(OWN_ATTENTION)
 
-def _build_mask(build: Callable[..., Any], *args: Any, **keywords: Any) -> Any:
-    if getattr(_this_thread, "tree", None) is None:
-        return build(*args, **keywords)
-    return _tree_mask(*args, **keywords)
-
-
-def _attend(name: str, own: Callable[..., Any], *args: Any, **keywords: Any) -> Any:
-    mask = args[4] if len(args) > 4 else keywords.get("attention_mask")
-    if not isinstance(mask, _TreeMask):
-        return own(*args, **keywords)
-    return _attend_to_tree(own if name == "eager" else None, *args, **keywords), None
-
-
-@torch.compiler.disable
-def _tree_mask(
-    *, kv_length: int, mask_function: Any, allow_is_causal_skip: bool = True, local_size: int | None = None, **_: Any
-) -> "_TreeMask":
-    from transformers.masking_utils import causal_mask_function
-
-    tree, masks = _this_thread.tree
-    if kv_length != len(tree.token_ids):
-        raise NotATree("it adds tokens of its own")
-    # Transformers allows the skip only where the mask is causal, within `local_size` if that is given.
-    if not allow_is_causal_skip or (local_size is None and mask_function is not causal_mask_function):
-        raise NotATree("its attention mask is neither causal nor a causal window")
-    masks.append(_TreeMask(tree, mask_function, local_size))
-    return masks[-1]
-
-
-class _TreeMask:
-    """One of the model's masks, for a tree. The layers that use it share its tensors."""
-
-    def __init__(self, tree: Tree, may_attend: Callable[..., Tensor], window: int | None) -> None:
-        self.runs, self._keys = tree.attention(window)
-        self.is_used = False
-        self._may_attend, self._window = may_attend, window
-        self._tensors: dict[Any, Tensor] = {}
-
-    def gather(self, states: Tensor) -> Tensor:
-        """The keys or values of every span, from those of the row."""
-        if self._keys is None:
-            return states
-        if states.device not in self._tensors:
-            self._tensors[states.device] = to_device(self._keys, states.device)
-        return states.index_select(0, self._tensors[states.device])
-
-    def is_causal(self, span: Span) -> bool:
-        return self._window is None or span.end <= self._window
-
-    def additive(self, span: Span, like: Tensor) -> Tensor:
-        """The model's own pattern at the span's positions."""
-        if (key := (span, like.dtype, like.device)) not in self._tensors:
-            keys = torch.arange(span.first_key, span.end, device=like.device)
-            zero = keys.new_zeros(())
-            allowed = self._may_attend(zero, zero, keys[span.start - span.first_key :, None], keys)
-            self._tensors[key] = like.new_zeros(allowed.shape).masked_fill_(~allowed, -torch.inf)[None, None]
-        return self._tensors[key]
+    @classmethod
+    def __torch_function__(cls, *_: Any, **__: Any) -> NoReturn:
+        raise Unsupported(OWN_ATTENTION)
 
 
 @torch.compiler.disable
-def _attend_to_tree(
-    eager: Callable[..., Any] | None,
-    module: Any,
+def attend(
+    own: Callable[..., Any],
+    module: nn.Module,
     query: Tensor,
     key: Tensor,
     value: Tensor,
-    attention_mask: _TreeMask,
+    attention_mask: RowMask,
     **keywords: Any,
 ) -> Tensor:
-    """From `[1, heads, N, width]` to `[1, N, heads, width]`. A model that is set to `eager` keeps its own function."""
-    mask, mask.is_used = attention_mask, True
+    """From `[1, heads, N, width]` to `[1, N, heads, width]`. `own` is the model's own attention function."""
+    mask, row = attention_mask, attention_mask.row
     for name, setting in keywords.items():
         if isinstance(setting, Tensor) and name not in _TENSORS_FOR_ANY_LAYOUT:
-            raise NotATree(f"its attention reads {name}")
-    for name, feature in _BEYOND_SDPA.items():
-        if eager is None and keywords.get(name) is not None:
-            raise NotATree(f"its attention has {feature}, which on a tree needs attn_implementation='eager'")
+            raise Unsupported(f"its attention reads {name}")
+    if not query.shape[2] == key.shape[2] == len(row.token_ids):
+        raise Unsupported("it adds tokens of its own")
+    if row.is_trunk and row.is_first_pass and module in row.attended:
+        raise Unsupported("it runs a layer more than once", Layout.SHARED)
+    row.attended.add(module)
+    row.shortest_chunk = min(row.shortest_chunk, mask.chunk)
+
+    if obstacle := _beyond_the_kernel(query, value, mask, keywords):
+        if row.shares:
+            raise Unsupported(f"its attention has {obstacle}", Layout.PACKED)
+        return _each_sequence(own, module, query, key, value, mask, keywords)
 
     device = query.device.type
     dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else value.dtype
     query, key, value = (states.squeeze(0).transpose(0, 1).to(dtype) for states in (query, key, value))
-    query_sizes = [count * (span.end - span.start) for span, count in mask.runs]
-    key_sizes = [count * (span.end - span.first_key) for span, count in mask.runs]
-    pieces = query.split(query_sizes), mask.gather(key).split(key_sizes), mask.gather(value).split(key_sizes)
-    outputs = []
-    for (span, count), *states in zip(mask.runs, *pieces, strict=True):
-        q, k, v = (x.unflatten(0, (count, -1)).transpose(1, 2) for x in states)
-        if eager is None:
-            output = _sdpa(q, k, v, mask, span, keywords.get("dropout", 0.0), keywords.get("scaling")).transpose(1, 2)
-        else:
-            output = eager(module, q, k, v, mask.additive(span, q), **keywords)[0]
-        outputs.append(output.flatten(0, 1))
-    return (outputs[0].contiguous() if len(outputs) == 1 else torch.cat(outputs))[None]
+    options = {"scale": keywords.get("scaling"), "window": mask.window}
+    extras = {"softcap": keywords.get("softcap"), "sinks": keywords.get("s_aux")}
+    is_plain = all(extra is None for extra in extras.values())
+    takes_varlen = is_plain and has_varlen_attention(query, key, value, window=mask.window)
+    row.takes_varlen &= takes_varlen
+    if takes_varlen and not row.shares:
+        offsets = torch.from_numpy(row.offsets).to(query.device, torch.int32, non_blocking=True)
+        return varlen_attention(query, key, value, offsets, int(np.diff(row.offsets).max()), **options)[None]
+
+    ancestors = None
+    if row.is_trunk or row.n_ancestors:
+        key, keys_above = row.path.joined((module, "key"), key, row.n_ancestors, row.is_trunk)
+        value, values_above = row.path.joined((module, "value"), value, row.n_ancestors, row.is_trunk)
+        ancestors = (keys_above, values_above) if row.n_ancestors else None
+    return tree_attention(query, key, value, row.tree(query.device), ancestors=ancestors, **options, **extras)[None]
 
 
-def _sdpa(q: Tensor, k: Tensor, v: Tensor, mask: _TreeMask, span: Span, dropout: float, scale: float | None) -> Tensor:
-    causal = mask.is_causal(span)
-    bias: Tensor | None
-    if causal and span.start == 0:
-        bias = None
-    elif causal and _has_lower_right_kernels(q):
-        bias = causal_lower_right(q.shape[2], k.shape[2])
-    else:
-        bias = mask.additive(span, q)
-    # On a GPU only FlashAttention takes grouped heads; the other fused kernel needs them repeated.
-    takes_flash = causal and q.itemsize == 2 and k.shape[3] == v.shape[3] <= _LARGEST_FLASH_HEAD
-    if q.shape[1] != k.shape[1] and not (q.is_cpu or takes_flash):
-        k, v = (x.repeat_interleave(q.shape[1] // x.shape[1], 1) for x in (k, v))
-    grouped = q.shape[1] != k.shape[1]
-    return F.scaled_dot_product_attention(
-        q, k, v, bias, dropout, is_causal=bias is None, scale=scale, enable_gqa=grouped
-    )
+def _beyond_the_kernel(query: Tensor, value: Tensor, mask: RowMask, keywords: dict[str, Any]) -> str | None:
+    if keywords.get("dropout"):
+        return "dropout"
+    if mask.row.positions.max() >= mask.chunk:
+        return f"chunks of {mask.chunk} tokens"
+    if max(query.shape[-1], value.shape[-1]) > LARGEST_HEAD:
+        return f"heads that are wider than {LARGEST_HEAD}"
+    return None
 
 
-def _has_lower_right_kernels(query: Tensor) -> bool:
-    """Elsewhere torch would build that mask anew in each layer."""
-    return query.is_cuda
+def _each_sequence(
+    own: Callable[..., Any],
+    module: nn.Module,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    mask: RowMask,
+    keywords: dict[str, Any],
+) -> Tensor:
+    lengths = np.diff(mask.row.offsets).tolist()
+    keywords = {name: setting for name, setting in keywords.items() if name not in ("position_ids", "cache_position")}
+    pieces = zip(*(states.split(lengths, 2) for states in (query, key, value)), strict=True)
+    with sdpa_kernel(_WITHOUT_CUDNN):
+        return torch.cat([own(module, *qkv, mask.of_length(qkv[0].shape[2]), **keywords)[0] for qkv in pieces], 1)

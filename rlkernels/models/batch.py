@@ -1,6 +1,8 @@
 """Checks a padded batch and reads it to the host, the one time that planning waits for the device."""
 
-from typing import NamedTuple
+import re
+from collections.abc import Mapping
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -8,20 +10,133 @@ from torch import Tensor
 
 from rlkernels.ops.arguments import INDEX_DTYPES, REAL_DTYPES, check_tensor
 
-PADDING = -1
 _LARGEST_ID = 2**31 - 1
+_OURS = ("inputs_embeds", "labels", "logits_to_keep", "past_key_values", "cache", "use_cache", "return_dict")
+# Inputs about images, sound or an encoder, whose sizes may equal the batch's by chance.
+_NOT_PER_TOKEN = re.compile(r"pixel|feature|encoder|aspect_ratio|_(position_ids|sizes|shapes|thw|embeds)$")
 
 
-class Batch(NamedTuple):
-    """Each sequence's real tokens, moved to the left."""
+class Sequences(NamedTuple):
+    """A batch without its padding. Each list has one array for each sequence."""
 
-    token_ids: np.ndarray  # [B, T], then PADDING
-    lengths: np.ndarray
-    scored: np.ndarray  # [B, T], in step with token_ids
-    needs_gradient: np.ndarray  # [B]
-    real_as_given: np.ndarray  # [B, T]; this and the next are in the caller's layout
-    scored_as_given: np.ndarray
+    token_ids: list[np.ndarray]
+    columns: list[np.ndarray]  # where each token is in the caller's batch
+    sources: list[np.ndarray]  # the positions that predict a scored token
+    needs_gradient: np.ndarray
+    width: int  # of the caller's batch
     device: torch.device
+    model_inputs: Mapping[str, Any]
+
+    @classmethod
+    def of(cls, token_ids: list[np.ndarray], device: torch.device) -> "Sequences":
+        """Every token but the first is scored."""
+        columns = [np.arange(len(ids)) for ids in token_ids]
+        wanted, width = np.ones(len(token_ids), bool), max(map(len, token_ids), default=0)
+        return cls(token_ids, columns, [each[:-1] for each in columns], wanted, width, device, {})
+
+    @property
+    def lengths(self) -> np.ndarray:
+        return np.fromiter(map(len, self.token_ids), np.int64)
+
+    def lengths_to_run(self, whole: bool) -> np.ndarray:
+        """A causal model need not see the last scored token, or what follows it."""
+        return (
+            self.lengths if whole else np.array([each[-1] + 1 if len(each) else 0 for each in self.sources], np.int64)
+        )
+
+    @property
+    def indivisible_inputs(self) -> list[str]:
+        """The further inputs, such as images, of which we cannot tell each sequence's part."""
+        return [name for name in self.model_inputs if not self._is_per_token(name)]
+
+    def further_inputs(self, sequences: np.ndarray, width: int) -> dict[str, Any]:
+        """For a call that pads `sequences` on the right. An input with one entry a token moves with the tokens."""
+        if not self.model_inputs:
+            return {}
+        columns = np.zeros((len(sequences), width), np.int64)
+        for row, sequence in zip(columns, sequences.tolist(), strict=True):
+            real = self.columns[sequence]
+            row[: len(real)] = real
+            row[len(real) :] = np.resize(np.setdiff1d(np.arange(self.width), real), width - len(real))
+        places = to_device(sequences[:, None], self.device), to_device(columns, self.device)
+
+        def moved(name: str, value: Any) -> Any:
+            if not self._is_per_token(name):
+                return value
+            if name != "position_ids":
+                return value[places]
+            return value.expand(*value.shape[:-2], len(self.columns), self.width)[..., *places]  # axes come first
+
+        return {name: moved(name, value) for name, value in self.model_inputs.items()}
+
+    def _is_per_token(self, name: str) -> bool:
+        value = self.model_inputs[name]
+        if not isinstance(value, Tensor) or _NOT_PER_TOKEN.search(name):
+            return False
+        return name == "position_ids" or value.shape[:2] == (len(self.columns), self.width)
+
+
+def read_batch(
+    input_ids: Tensor,
+    attention_mask: Tensor | None,
+    mask: Tensor | None,
+    needs_gradient: Tensor | None,
+    model_inputs: Mapping[str, Any],
+    vocab_size: int,
+) -> Sequences:
+    check_ids(input_ids)
+    for name, flags in (("attention_mask", attention_mask), ("mask", mask)):
+        if flags is not None:
+            check_per_token(name, flags, input_ids)
+    if needs_gradient is not None:
+        check_tensor("needs_gradient", needs_gradient, REAL_DTYPES, input_ids.device)
+        if needs_gradient.shape != input_ids.shape[:1]:
+            raise ValueError(f"needs_gradient must have the shape [{len(input_ids)}]; got {list(needs_gradient.shape)}")
+    model_inputs = {name: value for name, value in model_inputs.items() if value is not None}
+    if ours := [name for name in _OURS if name in model_inputs]:
+        raise TypeError(f"{ours[0]} cannot be passed on to the model: its whole sequences are scored from input_ids")
+    # The copies queue up, and the host waits for the last one alone.
+    copies = [x if x is None else x.bool().to("cpu", non_blocking=True) for x in (attention_mask, mask, needs_gradient)]
+    ids = input_ids.cpu().numpy()
+    real, scored, wanted = (x if x is None else x.numpy() for x in copies)
+
+    real = np.ones(ids.shape, bool) if real is None else real
+    if scored is not None:
+        _refuse((scored > real).any(1), "mask must be 0 where attention_mask is 0; it scores padding")
+    # A placeholder for an image may lie beyond the vocabulary.
+    limit, bounds = (_LARGEST_ID, "not be negative") if model_inputs else (vocab_size, f"lie in [0, {vocab_size})")
+    outside = (((ids < 0) | (ids >= limit)) & real).any(1)
+    _refuse(outside, f"input_ids must {bounds} wherever attention_mask is not 0; one does not")
+
+    columns = [np.flatnonzero(row) for row in real]
+    if scored is None:
+        sources = [np.arange(len(each))[:-1] for each in columns]
+    else:
+        sources = [np.flatnonzero(row[each]) - 1 for row, each in zip(scored, columns, strict=True)]
+    first_is_scored = [len(each) and each[0] < 0 for each in sources]
+    _refuse(first_is_scored, "mask must be 0 at a sequence's first token, which nothing predicts; it is not")
+    if isinstance(positions := model_inputs.get("position_ids"), Tensor) and positions.dim() <= 2:
+        _check_positions(positions, ids.shape, columns)
+    token_ids = [row[each] for row, each in zip(ids, columns, strict=True)]
+    wanted = np.ones(len(ids), bool) if wanted is None else wanted
+    return Sequences(token_ids, columns, sources, wanted, ids.shape[1], input_ids.device, model_inputs)
+
+
+def _check_positions(position_ids: Tensor, shape: tuple[int, ...], columns: list[np.ndarray]) -> None:
+    if position_ids.shape not in (shape, (1, shape[1]), shape[1:]):
+        raise ValueError(
+            f"position_ids must have the shape of input_ids, {list(shape)}, or of one of its rows; "
+            f"got {list(position_ids.shape)}"
+        )
+    # Such positions mean packed sequences, which the model would let see each other once it has an attention mask.
+    by_sequence = [row[each] for row, each in zip(position_ids.expand(shape).cpu().numpy(), columns, strict=True)]
+    restarts = [((each[1:] < each[:-1]) | (each[1:] == 0)).any() for each in by_sequence]
+    _refuse(restarts, "each row of input_ids must hold one sequence; position_ids start again")
+
+
+def _refuse(faults: Any, message: str) -> None:
+    if np.any(faults):
+        raise ValueError(f"{message} in sequence {np.argmax(faults)}")
 
 
 def check_ids(input_ids: Tensor) -> None:
@@ -47,62 +162,10 @@ def check_ids_per_token(name: str, ids: Tensor, input_ids: Tensor) -> None:
         )
 
 
-def check_positions(position_ids: Tensor, batch: Batch, has_attention_mask: bool) -> None:
-    real = batch.real_as_given
-    if position_ids.shape not in (real.shape, real[:1].shape, real.shape[1:]):
-        raise ValueError(
-            f"position_ids must have the shape of input_ids, {list(real.shape)}, or of one of its rows; "
-            f"got {list(position_ids.shape)}"
-        )
-    if not has_attention_mask:
-        # The model's own forward would keep such sequences apart. It gets a mask from us, and with one it does not.
-        restarts = (torch.atleast_2d(position_ids)[:, 1:] == 0).cpu().numpy()
-        _refuse(restarts, "each row of input_ids must hold one sequence; position_ids start again")
-
-
-def read_batch(
-    input_ids: Tensor,
-    attention_mask: Tensor | None,
-    mask: Tensor | None,
-    needs_gradient: Tensor | None,
-    vocab_size: int | None,
-) -> Batch:
-    """Without a `vocab_size` any id from 0 up passes: a placeholder for an image may lie beyond the vocabulary."""
-    check_ids(input_ids)
-    for name, flags in (("attention_mask", attention_mask), ("mask", mask)):
-        if flags is not None:
-            check_per_token(name, flags, input_ids)
-    if needs_gradient is not None:
-        check_tensor("needs_gradient", needs_gradient, REAL_DTYPES, input_ids.device)
-        if needs_gradient.shape != input_ids.shape[:1]:
-            raise ValueError(f"needs_gradient must have the shape [{len(input_ids)}]; got {list(needs_gradient.shape)}")
-    # The copies queue up, and the host waits for the last one alone.
-    copies = [x if x is None else x.bool().to("cpu", non_blocking=True) for x in (attention_mask, mask, needs_gradient)]
-    ids = input_ids.cpu().numpy()
-    real, scored_as_given, wanted = (x if x is None else x.numpy() for x in copies)
-
-    real = np.ones(ids.shape, bool) if real is None else real
-    if scored_as_given is None:
-        scored_as_given = real & (real.cumsum(1) > 1)
-    _refuse(scored_as_given > real, "mask must be 0 where attention_mask is 0; it scores padding")
-    bounds = "not be negative" if vocab_size is None else f"lie in [0, {vocab_size})"
-    outside = (ids < 0) | (ids >= (vocab_size or _LARGEST_ID))
-    _refuse(outside & real, f"input_ids must {bounds} wherever attention_mask is not 0; one does not")
-
-    lengths = np.count_nonzero(real, 1)
-    filled = np.arange(ids.shape[1]) < lengths[:, None]
-    token_ids, scored = np.full(ids.shape, PADDING, np.int32), np.zeros(ids.shape, bool)
-    token_ids[filled], scored[filled] = ids[real], scored_as_given[real]
-    _refuse(scored[:, :1], "mask must be 0 at a sequence's first token, which nothing predicts; it is not")
-    wanted = np.ones(len(ids), bool) if wanted is None else wanted
-    return Batch(token_ids, lengths, scored, wanted, real, scored_as_given, input_ids.device)
-
-
-def _refuse(faults: np.ndarray, message: str) -> None:
-    if faults.any():
-        raise ValueError(f"{message} in sequence {faults.any(1).argmax()}")
+def joined(arrays: list[np.ndarray]) -> np.ndarray:
+    return np.concatenate([np.zeros(0, np.int64), *arrays])
 
 
 def to_device(values: np.ndarray, device: torch.device) -> Tensor:
     """As int64, without waiting for the device."""
-    return torch.from_numpy(values.astype(np.int64, copy=False)).to(device, non_blocking=True)
+    return torch.from_numpy(np.ascontiguousarray(values, np.int64)).to(device, non_blocking=True)

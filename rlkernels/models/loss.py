@@ -1,149 +1,218 @@
-"""`model_policy_loss`."""
+"""A policy loss over the calls of a plan. Each call adds the terms of the sequences that it finishes."""
 
-import inspect
-from typing import Any
+import functools
+from collections.abc import Mapping
+from typing import Any, NamedTuple
 
+import numpy as np
+import torch
 from torch import Tensor, nn
 
 from rlkernels._checks import check_flag, check_number
-from rlkernels.models import calls, wrappers
-from rlkernels.models.batch import check_ids, check_ids_per_token, check_per_token
-from rlkernels.models.head import Head
-from rlkernels.models.planning import plan
-from rlkernels.models.scoring import RowScorer, balancing_loss, scatter
-from rlkernels.objectives import Objective
+from rlkernels.models import routers, step
+from rlkernels.models.batch import check_ids, check_per_token, to_device
+from rlkernels.models.dispatch import RunOptions, run_batch
+from rlkernels.models.probe import Probe
+from rlkernels.models.ranks import Ranks
+from rlkernels.models.readout import Readout, ScoreOptions, Targets, detached, in_batch, mapped
+from rlkernels.models.run import Finished, Runner, Work
+from rlkernels.models.scoring import checked_batch, scores_of
+from rlkernels.objectives import KLPenalty, Objective
 from rlkernels.ops.arguments import check_instance
-from rlkernels.ops.head.linear_logprobs import linear_logprobs
-from rlkernels.ops.head.linear_policy_loss import linear_policy_loss
 from rlkernels.ops.head.loss import LossOptions, check_options, loss_of_scores
-from rlkernels.ops.head.scoring import check_id_range, gather_ids
+from rlkernels.ops.tokens.global_normalizer import global_normalizer
 from rlkernels.ops.tokens.inputs import read_by
-from rlkernels.results import ScoredLoss, TokenScores
+from rlkernels.results import LossStats, PolicyLoss, ScoredLoss, TokenScores
 
-_OPTIONS = inspect.signature(linear_policy_loss).parameters.keys()
-_OF_SCORING = inspect.signature(linear_logprobs).parameters.keys()
-_FROM_THE_MODEL = ("hidden", "weight", "token_ids", "bias", "logit_scale", "softcap", "logits_dtype", "group")
-_NOT_FOR_A_MODEL = (*_FROM_THE_MODEL, "cu_seqlens", "sync_free", "inplace_backward")
+# The anchor is shifted if, over at least so many tokens, a shift brings it so many times closer to the policy.
+_FEWEST_ALIGNED_TOKENS, _CLOSER_BY = 8, 5
+_ROUNDING_OF_LOGPROBS = 1e-3
 
 
-@wrappers.not_traced
-def model_policy_loss(
-    model: nn.Module,
-    input_ids: Tensor,
-    attention_mask: Tensor | None,
-    old_logprobs: Tensor | None,
+class Step(NamedTuple):
+    """The result of `model_policy_backward`, for the whole batch. Nothing in it has a graph."""
+
+    loss: Tensor
+    stats: LossStats
+    scores: TokenScores
+    work: Work
+
+
+def needs_backward(
+    objective: Objective,
     advantages: Tensor,
     mask: Tensor,
     *,
-    objective: Objective,
+    kl_penalty: KLPenalty | None = None,
     entropy_coef: float = 0.0,
-    router_loss_coef: float = 0.0,
-    float32_head: bool = False,
-    savings: bool = True,
-    **keywords: Any,
-) -> ScoredLoss:
-    """`policy_loss` of `model_logprobs`, with no backward for the sequences that cannot have a gradient.
+) -> Tensor | None:
+    """`[B]`: which rollouts can have a gradient. None if any can, whatever its advantages."""
+    if not objective._needs_advantage() or (kl_penalty is not None and kl_penalty.coef) or entropy_coef:
+        return None
+    has_advantage = (advantages if advantages.dim() == 2 else advantages[:, None]) != 0
+    return (has_advantage & mask.bool()).any(1)
 
-        loss, stats, scores = model_policy_loss(
-            model, input_ids, attention_mask, old_logprobs, advantages, mask, objective=rk.DPPO()
-        )
 
-    Per-token inputs and results have the shape of `input_ids`: position t is about token t. `scores` covers every
-    scored token and carries no gradient. If no sequence has a gradient, the backward still reaches every parameter,
-    with zeros, so that ranks stay in step.
+class BatchLoss:
+    """Checks all that can be checked before the model runs, and in the caller's words."""
 
-    Args:
-        old_logprobs: those of the policy that sampled the tokens. With `Reinforce` it may be None.
-        advantages: one for each token, or one for each sequence.
-        mask: non-zero at the tokens to train on.
-        objective: `DPPO()`, `PPO()` or another objective, such as one from `custom_objective`.
-        entropy_coef: subtracts this times the entropy, which is reduced and normalised as the loss is.
-        router_loss_coef: adds this times the load-balancing loss of a mixture of experts, over all real tokens.
-        keywords: the options of `linear_policy_loss` that describe neither the head nor a packed batch, such as
-            `reduction`, `normalizer`, `kl_penalty` and `temperature`. Any other keyword goes to the model.
-
-    The other arguments are those of `model_logprobs`.
-    """
-    if name := min(keywords.keys() & _NOT_FOR_A_MODEL, default=None):
-        raise TypeError(
-            f"{name} is not an option of model_policy_loss, which takes the head and the layout as they are"
-        )
-    model_inputs = {name: value for name, value in keywords.items() if name not in _OPTIONS}
-    wrappers.check_keywords(model, model_inputs)
-    check_instance("objective", objective, Objective, "DPPO()")
-    check_number("entropy_coef", entropy_coef, or_equal=True, finite=True)
-    check_number("router_loss_coef", router_loss_coef, or_equal=True, finite=True)
-    check_flag("entropy", keywords.get("entropy", False))
-    options = {name: keywords[name] for name in keywords.keys() & _OPTIONS}
-    options |= {"token_ids": input_ids, "old_logprobs": old_logprobs, "advantages": advantages, "mask": mask}
-    options |= {"objective": objective, "entropy_coef": entropy_coef}
-    _check_shapes(input_ids, options)
-    scorer = RowScorer(input_ids, _scoring_options(options))
-
-    needs_gradient = None
-    if objective._needs_advantage() and options.get("kl_penalty") is None and not entropy_coef:
-        has_advantage = (advantages if advantages.dim() == 2 else advantages[:, None]) != 0
-        needs_gradient = (has_advantage & mask.bool()).any(1)
-
-    def from_hidden(rows: Tensor, head: Head) -> ScoredLoss:
-        hidden = scatter(rows, targets, input_ids.shape)
-        return linear_policy_loss(hidden, head.weight, **_on(hidden, options), **head.options)
-
-    def from_logits(logits: Tensor, targets: Tensor) -> TokenScores:
-        if (top_ids := options.get("top_ids")) is not None:  # the scorer would call them extra_ids
-            ids = gather_ids("input_ids", input_ids[..., None], input_ids, mask, top_ids)
-            check_id_range(ids, logits.shape[-1], "top_ids")
-        return scorer.from_logits(logits, targets)
-
-    with calls.exclusive(model):
-        with_routers = router_loss_coef > 0
-        planned = plan(model, input_ids, attention_mask, mask, model_inputs, needs_gradient, savings, with_routers)
-        targets = calls.all_targets(planned)
-        outcome = calls.run(model, planned, from_hidden, from_logits, float32_head)
-    if outcome.is_from_hidden:
-        loss, stats, scores = outcome.results[0]
-    else:
-        scores = scorer.in_batch(outcome.results, targets)
-        loss_options = LossOptions(**{name: options[name] for name in options.keys() & set(LossOptions._fields)})
-        check_options(loss_options, options.get("extra_ids"))
-        loss, stats = loss_of_scores(scores, input_ids, mask, loss_options, options.get("backend"))
-    if with_routers:
-        if loss.dim():
+    def __init__(
+        self,
+        model: nn.Module,
+        input_ids: Tensor,
+        attention_mask: Tensor | None,
+        mask: Tensor,
+        model_inputs: Mapping[str, Any],
+        scoring: ScoreOptions,
+        loss: LossOptions,
+        router_loss_coef: float,
+    ) -> None:
+        check_flag("entropy", scoring.entropy)
+        check_number("router_loss_coef", router_loss_coef, or_equal=True, finite=True)
+        loss = _checked(loss, input_ids, mask)
+        extra_name, extra_ids = ("extra_ids", scoring.extra_ids) if loss.top_ids is None else ("top_ids", loss.top_ids)
+        scoring._replace(extra_ids=extra_ids).check(input_ids, extra_name)
+        check_options(loss, scoring.extra_ids)
+        if router_loss_coef and loss.reduction == "none":
             raise ValueError("router_loss_coef adds one number to the loss, and reduction='none' has none to add it to")
-        if not outcome.router_logits:
-            name = type(wrappers.causal_lm(model)).__name__
-            raise ValueError(f"router_loss_coef must be 0 for {name}, which returns no router_logits")
-        loss = loss + router_loss_coef * balancing_loss(model, outcome.router_logits, loss.device)
-    scores = TokenScores._make(None if x is None else x.detach().to(input_ids.device) for x in scores)
-    return ScoredLoss(loss.to(input_ids.device), stats, scores)
+        self._model, self._input_ids, self._mask, self._loss = model, input_ids, mask, loss
+        self._scoring = scoring._replace(extra_ids=extra_ids, entropy=scoring.entropy or loss.entropy_coef > 0)
+        self._router_loss_coef = router_loss_coef
+        self._balancing_loss = routers.own_loss(model) if router_loss_coef else None
+        self._of_whole_batch(self._zero_scores())
+
+        terms: dict[str, Any] = {"kl_penalty": loss.kl_penalty, "entropy_coef": loss.entropy_coef}
+        needed = None if router_loss_coef else needs_backward(loss.objective, loss.advantages, mask, **terms)
+        self._batch = checked_batch(
+            model, input_ids, attention_mask, mask, needed, model_inputs, self._scoring, extra_name
+        )
+
+    @torch.compiler.disable
+    def with_graph(self, run: RunOptions) -> ScoredLoss:
+        run = run._replace(with_routers=self._balancing_loss is not None)
+        if self._loss.reduction == "none":  # each term gets its own factor in the backward
+            scores, _, _ = scores_of(self._model, self._input_ids, self._batch, self._scoring, run)
+            self._check_anchor(scores, self._mask)
+            return ScoredLoss(*self._of_whole_batch(scores), detached(scores))
+        calls = run_batch(self._model, self._batch, run, lambda runner: step.forward_all(runner, self._read))
+        scores = in_batch([_scores(call) for call in calls], self._input_ids.shape)
+        self._check_anchor(scores, self._mask)
+        value, stats = self._of_whole_batch(scores)
+        loss = torch.stack([_terms(call) for call in calls]).sum()
+        loss.detach().copy_(value)  # the parts give the gradient, and the whole gives the bits of `policy_loss`
+        if self._balancing_loss is not None:
+            outputs = routers.joined([call.routers for call in calls])
+            loss = loss + self._router_loss_coef * self._balancing_loss(outputs).to(loss.device)
+        return ScoredLoss(loss, stats, scores)
+
+    @torch.compiler.disable
+    def backward(self, run: RunOptions, backward: step.Backward) -> Step:
+        run = run._replace(with_routers=self._balancing_loss is not None)
+        return run_batch(self._model, self._batch, run, functools.partial(self._walk, backward=backward))
+
+    def _walk(self, runner: Runner, backward: step.Backward) -> Step:
+        parts: list[tuple[Targets, TokenScores]] = []
+        of_routers: list[Tensor] = []
+        lengths, device = self._batch.lengths, self._batch.device
+
+        def loss_of(call: Finished) -> Tensor:
+            if call.result is None:
+                return torch.zeros_like(call.link)
+            parts.append(_scores(call))
+            if self._balancing_loss is None or not len(call.targets.sequences):
+                return _terms(call)
+            each = routers.of_each(self._balancing_loss, call.routers, lengths[call.targets.sequences])
+            term = self._router_loss_coef * each.sum().to(device) / int(np.count_nonzero(lengths))
+            of_routers.append(term.detach())
+            return _terms(call) + term
+
+        def so_far() -> tuple[TokenScores, Tensor]:
+            was_run = torch.zeros(len(lengths), 1, dtype=torch.bool, device=device)
+            was_run[to_device(np.concatenate([targets.sequences for targets, _ in parts]), device)] = True
+            return in_batch(parts, self._input_ids.shape), self._mask.bool() & was_run
+
+        step.walk(runner, self._read, loss_of, backward, before_first=lambda: self._check_anchor(*so_far()))
+        scores, mask = so_far()
+        loss, stats = self._of_whole_batch(scores, mask)
+        return Step(sum(of_routers, loss), stats, scores, runner.work)
+
+    def _read(self, readout: Readout, targets: Targets) -> tuple[Any, ...]:
+        offsets = to_device(np.append(0, targets.counts.cumsum()), self._batch.device)
+        loss = mapped(self._summed, targets.take)._replace(cu_seqlens=offsets)
+        value, scores = readout.policy_loss(targets.take(self._input_ids), self._scoring.mapped(targets.take), loss)
+        return value, *scores
+
+    @functools.cached_property
+    def _summed(self) -> LossOptions:
+        """The options with which parts add up to the whole batch's loss, or to the sum of its terms."""
+        if self._loss.reduction == "none":
+            return self._loss._replace(reduction="token-sum")
+        if self._loss.normalizer is not None:
+            return self._loss
+        return self._loss._replace(normalizer=global_normalizer(self._mask, reduction=self._loss.reduction))
+
+    def _of_whole_batch(self, scores: TokenScores, run_mask: Tensor | None = None) -> PolicyLoss:
+        """Rollouts outside `run_mask` are in the normaliser alone."""
+        loss = self._loss if run_mask is None or self._loss.reduction == "none" else self._summed
+        mask = self._mask if run_mask is None else run_mask
+        return loss_of_scores(scores, self._input_ids, mask, loss, self._scoring.backend)
+
+    def _zero_scores(self) -> TokenScores:
+        zero, ids, extra_ids = torch.zeros((), device=self._mask.device), self._input_ids, self._scoring.extra_ids
+        return TokenScores(
+            zero.expand(ids.shape), zero.expand(ids.shape), None if extra_ids is None else zero.expand(extra_ids.shape)
+        )
+
+    def _check_anchor(self, scores: TokenScores, mask: Tensor) -> None:
+        """Until one batch of this model has had enough tokens to tell."""
+        probe, old = Probe.of(self._model), self._loss.old_logprobs
+        if probe.has_aligned_anchor or old is None:
+            return
+        verdicts = Ranks.of(self._model).gather(_shift_that_fits(scores.logprobs.detach(), old.detach(), mask.bool()))
+        if shift := next(filter(None, verdicts), None):
+            neighbour = "t + 1" if shift > 0 else "t - 1"
+            raise ValueError(
+                f"old_logprobs seem to be shifted: position t holds the log-prob of token {neighbour}. "
+                "It must be about token t, as in input_ids and mask"
+            )
+        probe.has_aligned_anchor = 0 in verdicts
 
 
-def _check_shapes(input_ids: Tensor, options: dict[str, Any]) -> None:
-    """Before the model runs, and in the caller's words."""
+def _scores(call: Finished) -> tuple[Targets, TokenScores]:
+    assert call.result is not None
+    return call.targets, TokenScores(*call.result[1:])
+
+
+def _terms(call: Finished) -> Tensor:
+    assert call.result is not None
+    return call.result[0].to(call.link.device)
+
+
+def _checked(loss: LossOptions, input_ids: Tensor, mask: Tensor) -> LossOptions:
+    """Without the inputs that the objective does not read."""
+    check_instance("objective", loss.objective, Objective, "DPPO()")
+    check_number("entropy_coef", loss.entropy_coef, or_equal=True, finite=True)
     check_ids(input_ids)
-    check_per_token("mask", options["mask"], input_ids)
-    check_per_token("advantages", options["advantages"], input_ids, or_per_sequence=True)
+    check_per_token("mask", mask, input_ids)
+    check_per_token("advantages", loss.advantages, input_ids, or_per_sequence=True)
     for name in ("old_logprobs", "ref_logprobs", "divergence", "weights"):
-        if options.get(name) is not None:
-            check_per_token(name, options[name], input_ids, or_per_sequence=name == "weights")
-    if options.get("top_ids") is not None:
-        check_ids_per_token("top_ids", options["top_ids"], input_ids)
-    for name, values in read_by(options["objective"], options.get("inputs")).items():
+        if (values := getattr(loss, name)) is not None:
+            check_per_token(name, values, input_ids, or_per_sequence=name == "weights")
+    inputs = read_by(loss.objective, loss.inputs)
+    for name, values in inputs.items():
         check_per_token(f"inputs[{name!r}]", values, input_ids, or_per_sequence=True)
+    return loss._replace(inputs=inputs or None)
 
 
-def _scoring_options(options: dict[str, Any]) -> dict[str, Any]:
-    """What `model_logprobs` would have to be asked for."""
-    scoring = {name: options[name] for name in options.keys() & _OF_SCORING - {"token_ids", "mask"}}
-    if options["entropy_coef"] > 0:
-        scoring["entropy"] = True
-    if options.get("top_ids") is not None:
-        scoring["extra_ids"] = options["top_ids"]
-    return scoring
-
-
-def _on(like: Tensor, value: Any) -> Any:
-    """A model that is spread over devices has its head on another than its inputs."""
-    if isinstance(value, dict):
-        return {name: _on(like, item) for name, item in value.items()}
-    return value.to(like.device) if isinstance(value, Tensor) and not (value.is_cpu and value.dim() == 0) else value
+def _shift_that_fits(new: Tensor, old: Tensor, is_live: Tensor) -> int | None:
+    """1 if `old` is about the next token, −1 if about the one before, and otherwise 0. None if too few tokens tell."""
+    is_usable = is_live & new.isfinite() & old.isfinite()
+    pairs = is_usable[:, :-1] & is_usable[:, 1:]
+    if pairs.sum() < _FEWEST_ALIGNED_TOKENS:
+        return None
+    first, second = slice(None, -1), slice(1, None)
+    for shift, (of_old, of_new) in ((1, (first, second)), (-1, (second, first))):
+        as_given, shifted = ((old[:, of_old] - new[:, columns])[pairs].abs().mean() for columns in (of_old, of_new))
+        if as_given > (_CLOSER_BY * shifted).clamp(min=_ROUNDING_OF_LOGPROBS):
+            return shift
+    return 0

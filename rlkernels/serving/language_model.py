@@ -36,6 +36,6 @@ class LanguageModel:
         first = len(prompt_ids) - 1
         rows = (prompt_ids + completion_ids)[:-1], [IGNORED_ID] * first + completion_ids
         ids, targets = torch.tensor(rows, device=self._model.device)[:, None]
-        scores, _ = self._score_outputs(self._model, {"input_ids": ids}, targets, temperature=temperature, entropy=True)
+        scores = self._score_outputs(self._model, {"input_ids": ids}, targets, temperature=temperature, entropy=True)
         assert scores.entropy is not None
         return scores.logprobs[0, first:], scores.entropy[0, first:]

@@ -14,7 +14,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 import rlkernels as rk
 from rlkernels.integrations.transformers import model_logprobs, model_policy_loss
-from rlkernels.models import head
+from rlkernels.models.probe import Probe
 from tests.models.support import (
     CONVOLUTIONAL,
     ROLLOUTS,
@@ -95,7 +95,7 @@ def check(name):
         if len(advantages) > 3:
             assert (calls[-1][0] == 1) == is_tree
             assert not calls[-2][2]
-    assert (head.find_transform(model, torch.device("cpu")) is not None) == is_fused
+    assert any("own logits" in message for message in Probe.of(model)._logged) != is_fused
 
 
 if __name__ == "__main__":

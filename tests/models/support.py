@@ -1,6 +1,7 @@
 """Tiny random models, a ragged batch, and the oracle: a model's own forward on each unpadded sequence."""
 
 import contextlib
+import random
 from typing import NamedTuple
 
 import torch
@@ -25,6 +26,18 @@ SIZES = {
 EXPERTS = {"num_experts": 4, "num_local_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 8}
 NO_DROPOUT = {"resid_pdrop": 0.0, "embd_pdrop": 0.0, "attn_pdrop": 0.0}
 CONVOLUTIONAL = {"family": "lfm2", "layer_types": ["conv", "full_attention"]}
+# Its last two layers read the keys and values of the first two, and its global heads are wider than its local ones.
+GEMMA_4 = {
+    "family": "gemma4_text",
+    "num_hidden_layers": 4,
+    "num_kv_shared_layers": 2,
+    "layer_types": ["sliding_attention", "full_attention"] * 2,
+    "sliding_window": 3,
+    "global_head_dim": 8,
+    "vocab_size_per_layer_input": VOCAB,
+    "hidden_size_per_layer_input": 4,
+    "initializer_range": 0.1,
+}
 
 # Prompts and completions: a group with two equal rollouts and one that is a prefix of another, a second turn that
 # branches, and a group with a prompt of one token.
@@ -37,6 +50,11 @@ ROLLOUTS = [
     ([5, 6, 7, 8], [16, 17]),
     ([5, 6, 7, 8], [9, 10, 30, 31, 32, 33]),
 ]
+SEQUENCES = [prompt + completion for prompt, completion in ROLLOUTS]
+DISTINCT = len({tuple(ids[:end]) for ids in SEQUENCES for end in range(1, len(ids))})
+# What `calls_made` gives for them in each layout.
+TREE, PACKED = [(1, DISTINCT, True)], [(1, sum(len(ids) - 1 for ids in SEQUENCES), True)]
+PADDED, ALONE = [(7, 11, True)], [(1, len(ids), True) for ids in SEQUENCES]
 
 
 class Batch(NamedTuple):
@@ -79,6 +97,30 @@ def tiny_llava(text_family="llama", **config):
     )
 
 
+def change_states(model, change):
+    """After the last norm, as code of the model's own would."""
+    own = model.model.norm.forward
+    model.model.norm.forward = lambda states: change(own(states))
+
+
+def random_tree(seed, n_sequences=9, longest_run=7):
+    """Each sequence goes on from some point of an earlier one, or repeats it, or ends within it."""
+    draw, sequences = random.Random(seed), [[]]
+    while len(sequences) <= n_sequences:
+        earlier = draw.choice(sequences)
+        kept = earlier[: draw.choice([len(earlier), draw.randint(0, len(earlier))])]
+        if len(sequence := kept + draw.choices(range(2, 30), k=draw.randint(0, longest_run))) > 1:
+            sequences.append(sequence)
+    batch = padded([(ids[: (cut := draw.randint(1, len(ids) - 1))], ids[cut:]) for ids in sequences[1:]])
+    return batch._replace(mask=batch.mask * (torch.rand(batch.mask.shape, generator=torch.manual_seed(seed)) < 0.8))
+
+
+def accumulated(model):
+    """`.grad` of all trainable parameters, as one vector."""
+    trainable = [weight for weight in model.parameters() if weight.requires_grad]
+    return torch.cat([(torch.zeros_like(x) if x.grad is None else x.grad).flatten().double() for x in trainable])
+
+
 def own_log_softmax(model, batch, temperature=1.0, inputs_of=lambda row, real: {}):
     """`[B, T, V]`, where position t holds the distribution of token t."""
     rows = []
@@ -102,11 +144,9 @@ def upstream(batch):
 
 
 def gradient(model, loss):
-    """Of all trainable parameters, as one vector."""
     model.zero_grad()
     loss.backward()
-    trainable = [weight for weight in model.parameters() if weight.requires_grad]
-    return torch.cat([(torch.zeros_like(x) if x.grad is None else x.grad).flatten().double() for x in trainable])
+    return accumulated(model)
 
 
 def assert_near(actual, expected, tolerance=2e-5):

@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 from rlkernels.integrations.transformers import model_logprobs
-from rlkernels.models.scoring import score_outputs
+from rlkernels.models.api import score_outputs
 from tests.models.support import (
     VOCAB,
     assert_as_own_forward,
@@ -21,10 +21,15 @@ from tests.models.support import (
 
 
 def change_logits(model, change):
-    def hook(_model, _inputs, output):
-        output.logits = change(output.logits)
+    """As a family of its own would. `change` gets the logits, and the ids if it takes them."""
 
-    return model.register_forward_hook(hook)
+    class Changed(type(model)):
+        def forward(self, input_ids, **keywords):
+            output = super().forward(input_ids, **keywords)
+            output.logits = change(*(output.logits, input_ids)[: change.__code__.co_argcount])
+            return output
+
+    model.__class__ = Changed
 
 
 @pytest.mark.parametrize(
@@ -77,12 +82,14 @@ def test_a_head_whose_forward_was_replaced(said):
     assert "own logits, which takes more memory: its head is not a plain nn.Linear" in said()
 
 
-def test_hooks_on_the_head(said):
+def test_a_hook_that_changes_the_logits_gets_the_real_ones(said):
     model = tiny_model()
     model.lm_head.register_forward_pre_hook(lambda _layer, inputs: inputs[0].tanh())
-    model.lm_head.register_forward_hook(lambda _layer, _inputs, logits: logits * 0.3)
     assert_as_own_forward(model)
     assert "own logits" not in said()
+    model.lm_head.register_forward_hook(lambda _layer, _inputs, logits: logits * (0.3 if logits.shape[1] < 5 else 2))
+    assert_as_own_forward(model)
+    assert "a hook changes its logits" in said()
 
 
 def test_a_trainable_scale_that_starts_at_one_gets_its_gradient():
@@ -97,11 +104,7 @@ def test_a_trainable_scale_that_starts_at_one_gets_its_gradient():
 
 def test_a_change_that_only_a_real_batch_shows(said):
     model = tiny_model()
-
-    def halve_after_a_twenty(_model, _args, inputs, output):
-        output.logits = output.logits.clamp(-1, 1) if (inputs["input_ids"] == 38).any() else output.logits
-
-    model.register_forward_hook(halve_after_a_twenty, with_kwargs=True)
+    change_logits(model, lambda logits, ids: logits.clamp(-1, 1) if (ids == 38).any() else logits)
     assert_as_own_forward(model, padded([([38, 5], [6, 7]), ([38, 5], [8])]))
     assert "depends on its input" in said()
 
@@ -193,5 +196,5 @@ def test_the_head_alone_serves_a_row_that_the_host_packed():
     model, batch = tiny_model("gemma2", final_logit_softcapping=1.5), padded()
     real, ids = batch.attention_mask.bool(), batch.input_ids
     inputs = {"input_ids": ids[real][None], "position_ids": (real.cumsum(1) - 1)[real][None]}
-    scores, _ = score_outputs(model, inputs, ids.where(batch.mask.bool(), -100)[real].roll(-1)[None])
+    scores = score_outputs(model, inputs, ids.where(batch.mask.bool(), -100)[real].roll(-1)[None])
     assert_near(scores.logprobs[0].roll(1), own_logprobs(model, batch)[real])

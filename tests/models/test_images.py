@@ -33,7 +33,7 @@ def test_images_keep_the_batch_padded(text, said):
 @pytest.mark.parametrize("name", ["token_type_ids", "position_ids"])
 def test_inputs_with_an_entry_for_each_token_move_with_the_tokens(name):
     model, batch = tiny_model("gpt2", **NO_DROPOUT), padded()
-    values = torch.randint(20, batch.mask.shape)
+    values = torch.randint(1, 4, batch.mask.shape).cumsum(1)
     assert_as_own_forward(model, batch, inputs_of=lambda row, real: {name: values[row, real][None]}, **{name: values})
 
 

@@ -4,15 +4,19 @@ import pytest
 import torch
 
 from rlkernels.integrations.transformers import model_logprobs
-from rlkernels.models import attention
 from tests.models.support import (
+    ALONE,
     CONVOLUTIONAL,
     EXPERTS,
     NO_DROPOUT,
+    PACKED,
+    PADDED,
     ROLLOUTS,
+    TREE,
     assert_as_own_forward,
     assert_near,
     calls_made,
+    change_states,
     gradient,
     own_logprobs,
     padded,
@@ -20,9 +24,6 @@ from tests.models.support import (
     upstream,
 )
 
-SEQUENCES = [prompt + completion for prompt, completion in ROLLOUTS]
-DISTINCT = len({tuple(ids[:end]) for ids in SEQUENCES for end in range(1, len(ids))})
-TREE, PACKED, PADDED = [(1, DISTINCT, True)], [(1, sum(len(ids) - 1 for ids in SEQUENCES), True)], [(7, 11, True)]
 MIXED = {"sliding_window": 3, "layer_types": ["sliding_attention", "full_attention"]}
 FAST = {
     "llama": {},
@@ -42,7 +43,7 @@ FAST = {
     "olmo3": MIXED,
     "gpt2": NO_DROPOUT,
     "gpt_oss": EXPERTS | MIXED,
-    "llama4_text": {"attention_chunk_size": 3, "intermediate_size_mlp": 8, **EXPERTS},
+    "llama4_text": {"attention_chunk_size": 16, "intermediate_size_mlp": 8, **EXPERTS},
 }
 
 
@@ -60,26 +61,18 @@ def test_eager_attention_with_a_window():
     assert calls_made(model) == TREE
 
 
-def test_the_mask_that_a_gpu_gets_is_aligned_to_the_lower_right(monkeypatch):
-    monkeypatch.setattr(attention, "_has_lower_right_kernels", lambda query: True)
-    model = tiny_model()
+def test_attention_in_chunks_is_packed_but_not_shared(said):
+    model = tiny_model("llama4_text", **FAST["llama4_text"] | {"attention_chunk_size": 3})
     assert_as_own_forward(model)
-    assert calls_made(model) == TREE
+    assert calls_made(model) == PACKED
+    assert "its attention has chunks of 3 tokens" in said()
 
 
-def test_attention_sees_each_query_once_and_no_more_keys_than_a_sequence_has(monkeypatch):
-    model, batch, shapes = tiny_model(num_hidden_layers=1), padded(), []
-    model_logprobs(model, *batch)
-    sdpa = torch.nn.functional.scaled_dot_product_attention
-
-    def spy(q, k, *args, **keywords):
-        shapes.append((q.shape[0] * q.shape[2], k.shape[2]))
-        return sdpa(q, k, *args, **keywords)
-
-    monkeypatch.setattr(torch.nn.functional, "scaled_dot_product_attention", spy)
-    model_logprobs(model, *batch)
-    assert sum(queries for queries, _ in shapes) == DISTINCT
-    assert max(keys for _, keys in shapes) == max(map(len, SEQUENCES)) - 1
+def test_a_row_never_reaches_the_index_at_which_llama_4_sharpens_its_attention():
+    model = tiny_model("llama4_text", floor_scale=20, no_rope_layers=[0, 1], **FAST["llama4_text"])
+    batch = padded([*ROLLOUTS, ([2, 3], [4] * 7)])
+    assert_as_own_forward(model, batch)
+    assert max(width for _, width, _ in calls_made(model, batch)) <= 19
 
 
 @pytest.mark.parametrize("config", [{"family": "gpt2"}, {"attention_dropout": 0.1}])
@@ -116,7 +109,6 @@ def test_the_checks_leave_the_random_state_and_the_modes_alone():
         ({"family": "mamba", "state_size": 4}, "does not leave its attention to"),
         ({"family": "bloom"}, "does not leave its attention to"),
         ({"family": "llama4_text", "floor_scale": 4, "no_rope_layers": [0, 1], **FAST["llama4_text"]}, "padded"),
-        ({"family": "llama4_text", "floor_scale": 20, **FAST["llama4_text"]}, None),
     ],
 )
 def test_models_that_a_tree_would_change_stay_padded(config, reason, said):
@@ -124,7 +116,7 @@ def test_models_that_a_tree_would_change_stay_padded(config, reason, said):
     assert_as_own_forward(model)
     longer = padded([*ROLLOUTS, ([2, 3], [4] * 7)])
     assert calls_made(model, longer) == [(8, 11, True)]
-    assert (reason or "attention changes beyond 19 tokens") in said()
+    assert reason in said()
 
 
 def test_a_leak_too_small_for_any_tolerance_is_found(said):
@@ -136,19 +128,23 @@ def test_a_leak_too_small_for_any_tolerance_is_found(said):
 
 def test_a_model_that_ignores_its_positions_is_found_in_half_precision(said):
     model = tiny_model(initializer_range=0.01).bfloat16()
-    model.register_forward_pre_hook(lambda _, args, inputs: (args, inputs | {"position_ids": None}), with_kwargs=True)
+    own = model.forward
+    model.forward = lambda **inputs: own(**inputs | {"position_ids": None})
     assert calls_made(model) == PADDED
     assert "does not read position_ids" in said()
 
 
 def test_a_model_that_sees_its_padding_runs_one_sequence_at_a_time(said):
     model = tiny_model()
-    model.model.norm.register_forward_hook(lambda _module, _inputs, states: states + states.mean(1, keepdim=True))
+    change_states(model, lambda states: states + states.mean(1, keepdim=True))
     assert_as_own_forward(model)
-    assert calls_made(model) == [(1, len(ids), True) for ids in SEQUENCES]
+    assert calls_made(model) == calls_made(model, position_ids=torch.arange(11)[None]) == ALONE
     assert "one sequence at a time: padding changes its logits" in said()
-    assert calls_made(model, position_ids=torch.arange(11)[None]) == PADDED
-    assert "may differ from its sequences alone" in said()
+
+
+def test_padded_calls_hold_sequences_of_similar_length():
+    batch = padded([([5], [6] * count) for count in (200, 3, 199, 5)])
+    assert calls_made(tiny_model(**CONVOLUTIONAL), batch) == [(2, 201, True), (2, 6, True)]
 
 
 @pytest.mark.parametrize(
@@ -169,6 +165,7 @@ def test_rotary_embeddings_that_depend_on_the_length(rope):
     assert_as_own_forward(model, padded(rollouts))
     expected = own_logprobs(model, padded(rollouts)).flip(0)
     assert_near(model_logprobs(model, *padded(rollouts[::-1])).logprobs, expected)
+    assert_near(model_logprobs(model, *padded(rollouts[1:2])).logprobs, expected[1:2, :16])
 
 
 def test_savings_can_be_turned_off():

@@ -153,7 +153,7 @@ def test_the_routers_loss():
         ({"advantages": torch.zeros(6)}, ValueError, "advantages must have the shape of input_ids"),
         ({"objective": "dppo"}, TypeError, "objective must be an instance"),
         ({"entropy_coef": -1.0}, ValueError, "entropy_coef must be"),
-        ({"softcap": 30.0}, TypeError, "softcap is not an option of model_policy_loss"),
+        ({"softcap": 30.0}, TypeError, "softcap is neither an option"),
         ({"normaliser": 3}, TypeError, "normaliser is neither an option"),
         ({"num_items_in_batch": 3}, TypeError, "num_items_in_batch cannot be passed on .* takes normalizer"),
         ({"output_router_logits": True}, TypeError, "output_router_logits cannot be passed on"),
@@ -174,7 +174,7 @@ IDS = BATCH.input_ids[..., None]
 OF_SCORING = [
     ({"temperature": None}, TypeError, "temperature must be a number; got NoneType"),
     ({"temperature": 0}, ValueError, "temperature must be finite and greater than 0"),
-    ({"temperature": torch.zeros(7, 1)}, ValueError, "temperature, logit_scale and softcap must be positive"),
+    ({"temperature": torch.zeros(7, 1)}, ValueError, "temperature must be positive"),
     ({"scratch_bytes": 0}, ValueError, "scratch_bytes must be at least 1"),
     ({"scratch_bytes": 2**63}, ValueError, "scratch_bytes must be at most"),
     ({"scratch_bytes": "1 GB"}, TypeError, "scratch_bytes must be an integer"),
@@ -186,7 +186,7 @@ OF_SCORING = [
     ({"extra_ids": IDS + 40}, ValueError, r"extra_ids must lie in \[0, 40\)"),
     ({"support_ids": IDS + 40}, ValueError, r"support_ids must lie in \[0, 40\)"),
     ({"support_ids": IDS.float()}, TypeError, "support_ids must have one of the dtypes"),
-    ({"softcap": None}, TypeError, "softcap is (not|neither) an option"),
+    ({"softcap": None}, TypeError, "softcap is neither an option"),
 ]
 OF_THE_LOSS = [
     ({"entropy": "yes", "entropy_coef": 0.1}, TypeError, "entropy must be True or False"),

@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from transformers import AutoConfig, AutoModel, AutoModelForSeq2SeqLM
+from transformers import AutoConfig, AutoModel, AutoModelForSeq2SeqLM, AutoModelForSequenceClassification
 
 from rlkernels.integrations.transformers import model_logprobs
 from tests.models.support import (
@@ -115,6 +115,8 @@ IDS, REAL, MASK = padded()
         ({"savings": "no"}, TypeError, "savings must be True or False"),
         ({"temprature": 0.5}, TypeError, "temprature is neither an option of this function nor an input of Llama"),
         ({"attention_mask": None, "position_ids": torch.arange(11)[None] % 6}, ValueError, "position_ids start again"),
+        ({"position_ids": torch.arange(11)[None] % 6}, ValueError, "position_ids start again in sequence 0"),
+        ({"max_tokens": 16}, ValueError, "max_tokens cannot bound scores that await your backward"),
         ({"labels": IDS}, TypeError, "labels cannot be passed on"),
         ({"model": torch.nn.Linear(1, 1)}, TypeError, "model must be a Transformers model"),
     ],
@@ -127,7 +129,9 @@ def test_bad_input(change, error, message):
 
 
 def test_models_that_are_not_causal_language_models(said):
-    with pytest.raises(TypeError, match="LlamaModel returns no logits"):
+    with pytest.raises(TypeError, match="LlamaForSequenceClassification has no head over a vocabulary"):
+        model_logprobs(AutoModelForSequenceClassification.from_config(tiny_model().config), IDS)
+    with pytest.raises(TypeError, match="LlamaModel has no head"):
         model_logprobs(AutoModel.from_config(tiny_model().config), IDS)
     config = AutoConfig.for_model("t5", vocab_size=VOCAB, d_model=8, d_ff=8, num_layers=1)
     with pytest.raises(TypeError, match="is an encoder-decoder"):

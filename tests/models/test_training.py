@@ -7,7 +7,7 @@ import torch
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import apply_activation_checkpointing
 
 from rlkernels.integrations.transformers import model_logprobs
-from rlkernels.models.scoring import score_batch
+from rlkernels.models.api import score_batch
 from tests.models.support import (
     CONVOLUTIONAL,
     EXPERTS,

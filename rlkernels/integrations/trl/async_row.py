@@ -8,12 +8,8 @@ from trl.trainer.async_grpo_trainer import unpad_tree
 
 from rlkernels.backends.vocab_interface import IGNORED_ID
 from rlkernels.integrations.trl.sampler import IMPOSSIBLE
-from rlkernels.models import calls, head, wrappers
-from rlkernels.models.scoring import balancing_loss
-from rlkernels.ops.head.linear_logprobs import linear_logprobs
-from rlkernels.ops.head.linear_policy_loss import linear_policy_loss
-from rlkernels.ops.head.loss import LossOptions, loss_of_scores
-from rlkernels.ops.head.token_logprobs import token_logprobs
+from rlkernels.models.api import Readout, ScoreOptions, measure_head, read_positions
+from rlkernels.ops.head.loss import LossOptions
 from rlkernels.results import TokenScores
 
 
@@ -72,47 +68,17 @@ def row_loss(
     The log-probs are over the sampler's candidates where it gave any. As in TRL, the entropy never is.
     """
     is_truncated = row.support_ids is not None
-    untruncated: dict[str, Any] = {"temperature": temperature, "entropy": True}
-    scoring: dict[str, Any] = untruncated | {"entropy": not is_truncated, "support_ids": row.support_ids}
-    loss |= {"old_logprobs": row.old_logprobs, "advantages": row.advantages, "entropy_coef": 0.0}
-    loss |= {"top_ids": row.top_ids, "top_logprobs": row.top_logprobs} if with_top else {}
+    top: dict[str, Any] = {"top_ids": row.top_ids, "top_logprobs": row.top_logprobs} if with_top else {}
+    options = LossOptions(row.old_logprobs, row.advantages, **loss, **top)
+    scoring = ScoreOptions(temperature, not is_truncated, options.top_ids, row.support_ids)
 
-    def from_hidden(hidden: Tensor, layer: head.Head) -> tuple[Any, ...]:
-        value, _, scores = linear_policy_loss(hidden, layer.weight, row.token_ids, **loss, **scoring, **layer.options)
+    def read(readout: Readout) -> tuple[Any, ...]:
+        value, scores = readout.policy_loss(row.token_ids, scoring, options)
         if is_truncated:
             with torch.no_grad():
-                whole = linear_logprobs(hidden, layer.weight, row.token_ids, **untruncated, **layer.options)
-            scores = scores._replace(entropy=whole.entropy)
+                scores = scores._replace(entropy=readout.scores(row.token_ids, ScoreOptions(temperature, True)).entropy)
         return value, *scores
 
-    def from_logits(logits: Tensor, _: Tensor) -> tuple[Any, ...]:
-        scores = token_logprobs(logits, row.token_ids, extra_ids=loss.get("top_ids"), **scoring)
-        value = loss_of_scores(scores, row.token_ids, None, LossOptions(**loss)).loss
-        if is_truncated:
-            whole = token_logprobs(logits.detach(), row.token_ids, **untruncated)
-            scores = scores._replace(entropy=whole.entropy)
-        return value, *(None if each is None else each.detach() for each in scores)
-
-    ids = row.model_inputs["input_ids"]
-    inputs = row.model_inputs | ({"output_router_logits": True} if router_loss else {})
-    routed = torch.arange(ids.numel(), device=ids.device) if router_loss else None
-    call = calls.Call(inputs, ids.shape, row.positions, row.positions, routed)
-    with calls.exclusive(model):
-        _measure_head(model, ids.device)
-        outcome = calls.run(model, [call], from_hidden, from_logits, float32_head=False)
-    value, *scores = outcome.results[0]
-    return (
-        value,
-        TokenScores(*scores),
-        balancing_loss(model, outcome.router_logits, ids.device) if router_loss else None,
-    )
-
-
-def _measure_head(model: nn.Module, device: torch.device) -> None:
-    """The head is measured once on a few plain tokens, which TRL's attention cannot take: it needs a tree."""
-    config = wrappers.causal_lm(model).config.get_text_config()
-    attention, config._attn_implementation = config._attn_implementation, "eager"
-    try:
-        head.find_transform(model, device)
-    finally:
-        config._attn_implementation = attention
+    measure_head(model, row.positions.device)
+    (value, *scores), of_routers = read_positions(model, row.model_inputs, row.positions, read, router_loss=router_loss)
+    return value, TokenScores(*scores), of_routers

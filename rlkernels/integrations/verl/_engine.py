@@ -186,7 +186,7 @@ class FusedEngine(FSDPEngineWithLMHead):
         inputs, layout = self.prepare_model_inputs(data)
         targets = input_ids.where(scored, _NOT_SCORED).roll(-1, 1)
         if not _removes_padding(data):
-            scores, _ = score_outputs(self.module, inputs, targets, temperature=temperature, entropy=entropy)
+            scores = score_outputs(self.module, inputs, targets, temperature=temperature, entropy=entropy)
             return {name: values[real] for name, values in _by_name(scores).items()}
 
         pad_size = layout["pad_size"]
@@ -195,7 +195,7 @@ class FusedEngine(FSDPEngineWithLMHead):
             targets = ulysses.slice_input_tensor(targets, dim=1, padding=False)
         if isinstance(temperature, Tensor):
             temperature = layout["temperature_rmpad"].clamp(min=_LEAST_TEMPERATURE)[None]
-        scores, _ = score_outputs(self.module, inputs, targets, temperature=temperature, entropy=entropy)
+        scores = score_outputs(self.module, inputs, targets, temperature=temperature, entropy=entropy)
         return {name: self._gather_and_unpad_packed(row[0], pad_size) for name, row in _by_name(scores).items()}
 
 

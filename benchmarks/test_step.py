@@ -1,0 +1,130 @@
+"""A whole step's forward and backward, beside each sequence alone and unpadded through the model's own forward.
+
+The rival computes logits for the completion alone, and takes its loss from `policy_loss`. The objective is DPPO, and
+the gradients must agree. The floor multiplies each distinct token by the model's weights, and makes as many products
+again as attention needs for the pairs that see each other; a token with a gradient takes three times as many. Planning
+is timed on groups of 16 rollouts of up to 4,096 tokens.
+"""
+
+from functools import partial
+
+import numpy as np
+import pytest
+import torch
+
+import rlkernels as rk
+from benchmarks import workloads
+from benchmarks.harness.contest import Case, assert_near, floor, ours, rival
+from benchmarks.harness.section import Headline, Section
+from rlkernels.models.plan import Forest, plan_rows
+from rlkernels.ops.tree.prefix_tree import sort_sequences
+
+pytest.importorskip("transformers")
+
+from rlkernels.integrations.transformers import model_policy_backward
+
+ALONE, OBJECTIVE = "each sequence alone", rk.DPPO()
+HALF_EQUAL = partial(workloads.maths, equal_rewards=1)
+# The rollouts, and the options of our step.
+CASES = {
+    "Step, maths": (workloads.maths, {}),
+    "Step, maths, half the groups with equal rewards": (HALF_EQUAL, {}),
+    "Step, maths, the same with `score_all=False`": (HALF_EQUAL, {"score_all": False}),
+    "Step, long prompt": (workloads.long_prompt, {}),
+    "Step, agent": (workloads.agent, {}),
+    "Step, agent of 24 turns": (partial(workloads.agent, turns=24), {}),
+}
+LARGE = ("Step, agent of 24 turns",)
+PLANNING = {"Planning, a million tokens": 16, "Planning, ten million tokens": 160}
+SECTION = Section(
+    "A whole step",
+    """
+    This is `model_policy_backward` with a budget of 1.25 times the longest sequence, on two layers of Qwen3 that are
+    512 wide. Maths has two groups of 8, a prompt of 96 and completions of 128 to 2,048. The long prompt has 3,072
+    tokens and 8 answers of 32 to 256. The agent has a context of 1,024 and 4 rollouts of 4 turns, one sample a turn.
+    """,
+    order=5,
+    headlines=[Headline([label], label, {ALONE: ALONE}) for label in CASES if label not in LARGE],
+)
+_FLOOR_ROWS = 2048
+
+
+def taken_gradient(model):
+    gradient = torch.cat([weight.grad.flatten() for weight in model.model.layers[0].parameters()])
+    model.zero_grad()
+    return gradient
+
+
+def planned(model, options, batch, max_tokens):
+    model_policy_backward(model, *batch, objective=OBJECTIVE, max_tokens=max_tokens, **options)
+    return taken_gradient(model)
+
+
+def each_alone(model, batch, _max_tokens):
+    sizes = zip(batch.attention_mask.sum(1).tolist(), batch.mask.sum(1).tolist(), strict=True)
+    normalizer = batch.mask.sum()
+    for row, (length, n_scored) in enumerate(sizes):
+        ids, scored = batch.input_ids[row, :length], slice(length - n_scored, length)
+        logits = model(ids[None, :-1], use_cache=False, logits_to_keep=n_scored).logits[0]
+        logprobs = -torch.nn.functional.cross_entropy(logits.float(), ids[scored], reduction="none")
+        rest = batch.old_logprobs[row, scored], batch.advantages[row].expand(n_scored)
+        rk.policy_loss(logprobs, *rest, objective=OBJECTIVE, normalizer=normalizer).loss.backward()
+    return taken_gradient(model)
+
+
+def bare_products(model, score_all, batch, _max_tokens):
+    def counted(rows):
+        """The distinct tokens, the pairs that see each other, and the scored tokens."""
+        positions = rk.prefix_tree(batch.input_ids[rows], batch.attention_mask[rows]).positions
+        return np.array([len(positions), int((positions + 1).sum()), int(batch.mask[rows].sum())])
+
+    with_gradient = batch.advantages != 0
+    tokens, pairs, scored = counted(slice(None) if score_all else with_gradient) + 2 * counted(with_gradient)
+    config, square = model.config, model.model.layers[0].mlp.up_proj.weight.detach()
+    per_token = sum(weight.numel() for weight in model.model.layers.parameters() if weight.dim() == 2)
+    per_pair = 2 * config.num_hidden_layers * config.num_attention_heads * config.head_dim
+    n_products = tokens * per_token + pairs * per_pair + scored * model.lm_head.weight.numel()
+    rows, out = square.new_ones(_FLOOR_ROWS, square.shape[1]), square.new_empty(_FLOOR_ROWS, len(square))
+    for _ in range(round(n_products / (_FLOOR_ROWS * square.numel()))):
+        torch.mm(rows, square.T, out=out)
+
+
+def inputs_of(rollouts):
+    return workloads.padded(rollouts), workloads.budget(rollouts)
+
+
+@pytest.mark.parametrize(
+    "label", [pytest.param(label, marks=[pytest.mark.large] * (label in LARGE)) for label in CASES]
+)
+def test_step(bench, quick, label):
+    workload, options = CASES[label]
+    model = workloads.dense_model(**{"hidden_size": 32, "intermediate_size": 32, "head_dim": 8} if quick else {})
+    small = inputs_of(workload(scale=1 / 64))
+    batch, max_tokens = inputs = small if quick else inputs_of(workload())
+    # The first step on so long a batch is also compared with the model's own forward.
+    work = model_policy_backward(model, *batch, objective=OBJECTIVE, max_tokens=max_tokens, **options).work
+    model.zero_grad()
+    contenders = [
+        ours(partial(planned, model, options)),
+        rival(ALONE, partial(each_alone, model)),
+        floor("bare products", partial(bare_products, model, options.get("score_all", True))),
+    ]
+    counts = {"tokens given": work.tokens_given, "tokens run": work.tokens_run, "calls": work.calls}
+    check = partial(assert_near, tolerance=1e-4)
+    bench(label, Case(inputs, contenders, check, small_inputs=small, fresh_memory=True, counts=counts))
+
+
+@pytest.mark.parametrize("label", PLANNING)
+def test_planning(bench, quick, label):
+    draw, scale = np.random.default_rng(0), 64 if quick else 1
+    prompts = draw.integers(50_000, size=(PLANNING[label], 1024 // scale)).repeat(16, 0)
+    sequences = [
+        np.append(prompt, draw.integers(50_000, size=draw.integers(2700, 3072) // scale)) for prompt in prompts
+    ]
+
+    def plan(sequences):
+        order, shared = sort_sequences(sequences)
+        lengths = np.array([len(sequences[index]) for index in order])
+        return plan_rows(Forest(order, lengths, shared, order % 5 > 0), 16_384 // scale, 512, may_hold=True)
+
+    bench(label, Case((sequences,), [ours(plan)], None))

@@ -1,0 +1,245 @@
+"""Chooses the layout of a batch and its calls, and chooses again if one of them contradicts what we knew."""
+
+import logging
+import math
+from collections.abc import Callable
+from typing import NamedTuple, TypeVar
+
+import numpy as np
+import torch
+from torch import nn
+
+from rlkernels._checks import check_flag, checked_count
+from rlkernels.models import attachments, rotary, trials, wrappers
+from rlkernels.models.batch import Sequences
+from rlkernels.models.head import Reader
+from rlkernels.models.layouts import Contradiction, HeadChanged, Layout, Limit, lowest
+from rlkernels.models.plan import Call, Forest, Outline, in_step, plan_padded, plan_rows
+from rlkernels.models.probe import Capabilities, Probe
+from rlkernels.models.ranks import Ranks
+from rlkernels.models.run import Runner, Setup
+from rlkernels.ops.tree.prefix_tree import sort_sequences
+
+_Result = TypeVar("_Result")
+# What a call costs by itself, in tokens: reading the weights on a CPU, launches on a GPU, and gathering the shards.
+_CPU_CALL_COST, _GPU_CALL_COST, _SHARDED_CALL_COST = 64, 512, 2048
+# No card has tuned our tree kernel, so we assume that a pair takes it this many times as long as FlashAttention.
+_TREE_KERNEL_SLOWDOWN = 2.0
+# torch's attention may hand a padded batch to cuDNN, which builds a plan for each shape.
+_GPU_WIDTH_MULTIPLE = 128
+_GROWTH_BEFORE_COMPARING_AGAIN = 2
+PARTIAL = "The model's .grad is partial: zero it before you repeat the step."
+_LOST = {
+    Layout.ALONE: "scores one sequence at a time",
+    Layout.PADDED: "scores a padded batch",
+    Layout.PACKED: "scores a packed row but shares no prefix",
+    Layout.SHARED: "shares a prefix only within one call",
+}
+
+
+class RunOptions(NamedTuple):
+    """How a batch is to be run, under the names of the public functions."""
+
+    max_tokens: int | None = None
+    savings: bool = True
+    float32_head: bool = False
+    score_all: bool = True
+    with_routers: bool = False
+    with_graph: bool = False
+    backward_between_calls: bool = False
+
+    @classmethod
+    def of_step(
+        cls, model: nn.Module, backward: object, max_tokens: int, savings: bool, float32_head: bool, score_all: bool
+    ) -> "RunOptions":
+        checked_count("max_tokens", max_tokens, least=1)
+        if not callable(backward):
+            raise TypeError(f"backward must be a function that takes a loss; got {type(backward).__name__}")
+        if not torch.is_grad_enabled():
+            raise RuntimeError("a step needs gradients, and cannot run under torch.no_grad() or inference mode")
+        if not any(weight.requires_grad for weight in model.parameters()):
+            raise ValueError("model must have a parameter that requires a gradient")
+        return cls(max_tokens, savings, float32_head, score_all, with_graph=True, backward_between_calls=True)
+
+    def check(self) -> None:
+        for name in ("savings", "float32_head", "score_all"):
+            check_flag(name, getattr(self, name))
+        if self.max_tokens is not None:
+            checked_count("max_tokens", self.max_tokens, least=1)
+
+
+def run_batch(model: nn.Module, batch: Sequences, options: RunOptions, run: Callable[[Runner], _Result]) -> _Result:
+    """`run` makes the runner's calls. It may be started again, unless it has changed a gradient."""
+    options.check()
+    if options.with_graph:
+        wrappers.check_checkpointing(model)
+    with (model_probe := Probe.of(model)).lock:
+        known, seen = model_probe.capabilities(model, batch.device), set()
+        while True:
+            runner = None
+            try:
+                runner = _Dispatch(model, batch, options, model_probe, known).runner()
+                return run(runner)
+            except Contradiction as contradiction:
+                model_probe.learn(model, known, contradiction, type(contradiction) in seen)
+                seen.add(type(contradiction))
+                if runner is not None and runner.changed_gradients:
+                    message = f"the model behaved in a new way in the middle of a step: {contradiction}. {PARTIAL}"
+                    raise RuntimeError(f"{message} The next call allows for it.") from None
+            finally:
+                if runner is not None:
+                    runner.release()
+
+
+def run_outside_a_plan(
+    model: nn.Module, device: torch.device, float32_head: bool, call: Callable[[Reader], _Result]
+) -> _Result:
+    """For a call whose layout is the host's. Only the head is ours to get right."""
+    check_flag("float32_head", float32_head)
+    with (model_probe := Probe.of(model)).lock:
+        known, ranks, is_repeated = model_probe.capabilities(model, device), Ranks.of(model), False
+        while True:
+            reader = model_probe.reader(model, ranks, known, device)._replace(in_float32=float32_head)
+            try:
+                with ranks.together(model):
+                    return call(reader)
+            except HeadChanged as contradiction:
+                model_probe.learn(model, known, contradiction, is_repeated)
+                is_repeated = True
+
+
+def best_layout(model: nn.Module, device: torch.device, wanted: Layout) -> Limit:
+    """On the sample alone, for a host that lays its batch out itself."""
+    with (model_probe := Probe.of(model)).lock:
+        return model_probe.best_layout(model, Ranks.of(model), model_probe.capabilities(model, device), device, wanted)
+
+
+class _Dispatch:
+    def __init__(
+        self, model: nn.Module, batch: Sequences, options: RunOptions, model_probe: Probe, known: Capabilities
+    ) -> None:
+        self._model, self._batch, self._options, self._probe, self._known = model, batch, options, model_probe, known
+        self._ranks = Ranks.of(model)
+        self._needs_graph = np.full(len(batch.token_ids), options.with_graph)
+        if options.savings and not (options.with_routers or batch.indivisible_inputs):
+            self._needs_graph &= batch.needs_gradient
+        is_run = batch.lengths_to_run(whole=options.with_routers) > 0
+        if not (options.score_all or options.with_routers):
+            is_run &= batch.needs_gradient
+        self._sequences = np.flatnonzero(is_run | (bool(batch.indivisible_inputs) and is_run.any()))
+        self._longest = int(batch.lengths[self._sequences].max(initial=0))
+
+    def runner(self) -> Runner:
+        model, batch, options, known, ranks = self._model, self._batch, self._options, self._known, self._ranks
+        layout = self._layout()
+        reader = self._probe.reader(model, ranks, known, batch.device)._replace(in_float32=options.float32_head)
+        is_rounded = layout == Layout.PADDED and batch.device.type == "cuda" and not batch.model_inputs
+        multiple = _GPU_WIDTH_MULTIPLE if is_rounded else 1
+        setup = Setup(model, ranks, layout, reader, known.guard, options.with_routers, multiple)
+        calls = self._calls(setup)
+        self._compare(setup, calls)
+
+        if ranks.groups:
+            calls = in_step(calls, ranks.gather([Outline.of(call) for call in calls]))
+        if not calls or (options.with_graph and not self._ends_in_a_graph(calls)):
+            calls.append(Call.idle(options.with_graph))
+        return Runner(setup, batch, calls)
+
+    def _ends_in_a_graph(self, calls: list[Call]) -> bool:
+        """A backward must reach every parameter. DDP synchronises the one that directly follows its forward."""
+        if wrappers.is_replicated(self._model):
+            return calls[-1].with_graph and calls[-1].depth == 0
+        return any(call.with_graph for call in calls)
+
+    def _layout(self) -> Layout:
+        batch, options, known = self._batch, self._options, self._known
+        wanted = Layout.SHARED if options.max_tokens is None else Layout.CARRIED
+        if len(self._sequences) <= 1 and batch.device.type == "cpu" and not self._ranks.groups:
+            return Layout.ALONE  # it has nothing to share or to pad; on a GPU its length would reach cuDNN
+        limits = [Limit(wanted)]
+        if not options.savings:
+            limits.append(Limit(Layout.PADDED, "the savings are turned off"))
+        if batch.model_inputs:
+            limits.append(Limit(Layout.PADDED, f"the batch has further inputs ({', '.join(batch.model_inputs)})"))
+        if self._longest > (limit := rotary.longest_unscaled(self._model)):
+            limits.append(
+                Limit(Layout.PADDED, f"its rotary embedding depends on a sequence's length beyond {limit} tokens")
+            )
+        if self._longest > (limit := _longest_row(self._model)):
+            limits.append(Limit(Layout.PADDED, f"its attention changes beyond {limit} tokens in a row"))
+        tried = self._probe.best_layout(self._model, self._ranks, known, batch.device, lowest(*limits).layout)
+        if self._longest > known.shortest_chunk:
+            limits.append(Limit(Layout.PACKED, f"its attention has chunks of {known.shortest_chunk} tokens"))
+        layout, reason = lowest(*limits, tried)
+
+        if layout == Layout.ALONE and batch.indivisible_inputs and len(self._sequences) > 1:
+            raise ValueError(
+                f"this model must run one sequence at a time, since {reason}; but we cannot tell which part of "
+                f"{batch.indivisible_inputs[0]} belongs to each. Pass one sequence in each call."
+            )
+        if layout == wanted:
+            self._probe.log_once(logging.INFO, "scores each distinct token once, in a prefix tree")
+        else:
+            self._probe.log_once(logging.WARNING if options.savings else logging.INFO, f"{_LOST[layout]}: {reason}")
+        return layout
+
+    def _calls(self, setup: Setup) -> list[Call]:
+        batch, options, layout, sequences = self._batch, self._options, setup.layout, self._sequences
+        lengths = batch.lengths_to_run(layout < Layout.PACKED or options.with_routers)
+        budget = math.inf if options.max_tokens is None else max(options.max_tokens, lengths[sequences].max(initial=0))
+        call_cost = _CPU_CALL_COST if batch.device.type == "cpu" else _GPU_CALL_COST
+        call_cost = _SHARDED_CALL_COST if self._ranks.groups else call_cost
+        unshared = Forest(sequences, lengths[sequences], 0 * sequences, self._needs_graph[sequences])
+        if layout == Layout.ALONE:
+            by_need = sorted(sequences.tolist(), key=self._needs_graph.__getitem__)
+            return [Call.whole([sequence], lengths, bool(self._needs_graph[sequence])) for sequence in by_need]
+        if batch.indivisible_inputs:
+            if len(sequences) * self._longest > budget:
+                raise ValueError(
+                    f"max_tokens must be at least {len(sequences) * self._longest} for this batch, which runs in one "
+                    f"padded call: we cannot tell which part of {batch.indivisible_inputs[0]} belongs to each sequence"
+                )
+            return plan_padded(unshared, math.inf, math.inf)
+        if layout == Layout.PADDED:
+            return plan_padded(
+                unshared, budget, math.inf if self._needs_one_call() else call_cost, setup.width_multiple
+            )
+
+        forest = unshared
+        if layout >= Layout.SHARED:
+            order, shared = sort_sequences([batch.token_ids[each][: lengths[each]] for each in sequences])
+            forest = Forest(sequences[order], unshared.lengths[order], shared, unshared.needs_graph[order])
+            if self._known.takes_varlen and not forest.sharing_outweighs(_TREE_KERNEL_SLOWDOWN):
+                forest = unshared
+        return plan_rows(forest, min(budget, _longest_row(self._model)), call_cost, may_hold=layout == Layout.CARRIED)
+
+    def _needs_one_call(self) -> bool:
+        """Wrappers and some adapters expect one forward for each backward."""
+        model, options = self._model, self._options
+        is_wrapped = wrappers.is_replicated(model) or self._ranks.groups or attachments.unproved_adapter(model)
+        return not options.savings or bool(options.with_graph and not options.backward_between_calls and is_wrapped)
+
+    def _compare(self, setup: Setup, calls: list[Call]) -> None:
+        """With the model's own forward on the real batch, if that is much longer than any that has been compared."""
+        batch, known = self._batch, self._known
+        used = setup.layout
+        if used == Layout.CARRIED and not any(call.is_trunk for call in calls):
+            used = Layout.SHARED
+        if used == Layout.SHARED and not any(call.spans[:, 1].any() for call in calls):
+            used = Layout.PACKED
+        is_own_forward = used == Layout.ALONE or (used == Layout.PADDED and all(len(call.spans) == 1 for call in calls))
+        if is_own_forward or batch.indivisible_inputs:
+            calls = []
+        sizes = (self._longest, max(call.n_tokens for call in calls)) if calls else (0, 0)
+        before = known.compared.get(used, (0, 0))
+        is_due = any(now > _GROWTH_BEFORE_COMPARING_AGAIN * then for now, then in zip(sizes, before, strict=True))
+        if any(self._ranks.gather(is_due)):
+            with trials.unasked(self._model, batch.device, without_noise=known.is_random):
+                trials.compare_real_sequence(setup, batch, calls, known.tolerance)
+            known.compared[used] = max(sizes[0], before[0]), max(sizes[1], before[1])
+
+
+def _longest_row(model: nn.Module) -> float:
+    """Llama 4 sharpens its attention by a token's index in the row, from an index that no small sample reaches."""
+    tuned = (vars(module) for module in model.modules() if vars(module).get("attn_temperature_tuning"))
+    return min((settings["floor_scale"] - 1 for settings in tuned), default=math.inf)

@@ -1,0 +1,116 @@
+"""What a trunk leaves for the calls of its branches, and how their gradients get back to it.
+
+A branch's graph ends at copies of the trunk's states, and its backward adds their gradients up. The trunk's backward
+comes last, and takes those sums in where each state was made. It is thus an ordinary backward from the model's output,
+which checkpointing and sharding need. The sums already carry a gradient scaler's factor, and do not get it again.
+"""
+
+from collections.abc import Hashable
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from rlkernels.models.batch import to_device
+from rlkernels.models.plan import Call
+
+
+class HeldPath:
+    """For each layer, its states at each position of the held trunks, which form one path from a root."""
+
+    def __init__(self, capacity: int) -> None:
+        self._capacity = capacity
+        self._stacks: dict[Hashable, _Stack] = {}
+
+    def joined(self, name: Hashable, states: Tensor, start: int, is_trunk: bool) -> tuple[Tensor, Tensor]:
+        """A row's `states`, which a trunk leaves here, and those of the `start` positions above the row."""
+        if name not in self._stacks:
+            self._stacks[name] = _Stack(states.new_empty((self._capacity, *states.shape[1:])))
+        return _Join.apply(states, self._stacks[name], start, is_trunk)
+
+    def clear(self) -> None:
+        for stack in self._stacks.values():
+            vars(stack).clear()
+
+
+class _Stack:
+    def __init__(self, states: Tensor) -> None:
+        self.states = states
+        self.grad: Tensor | None = None
+
+
+class _Join(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, states: Tensor, stack: _Stack, start: int, is_trunk: bool) -> tuple[Tensor, Tensor]:
+        ctx.stack, ctx.start, ctx.is_trunk = stack, start, is_trunk
+        if is_trunk:
+            # Through `data`, since graphs have saved the positions above, and would take this write for a change.
+            stack.states.data[start : start + len(states)] = states
+        return states.view_as(states), stack.states.data[:start]
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor, grad_above: Tensor) -> tuple[Tensor, None, None, None]:
+        stack, start = ctx.stack, ctx.start
+        if stack.grad is None:
+            stack.grad = torch.zeros_like(stack.states, dtype=_for_sums(grad.dtype))
+        stack.grad[:start] += grad_above
+        if ctx.is_trunk:
+            from_branches = stack.grad[start : start + len(grad)]
+            grad = (grad + from_branches).to(grad.dtype)
+            from_branches.zero_()
+        return grad, None, None, None
+
+
+class HeldRows:
+    """One output of the model, at those positions of the held trunks that branches read."""
+
+    def __init__(self) -> None:
+        self._by_depth: list[_Rows] = []
+
+    def hold(self, trunk: Call, positions: np.ndarray, rows: Tensor) -> Tensor:
+        """Returns a zero to add to the trunk's loss. Its backward gives `rows` what the branches have left for them."""
+        earlier = self._by_depth[trunk.depth :]
+        if not earlier or earlier[0].trunk.spans is not trunk.spans:  # or it is being run again
+            leaf = rows.detach().to(_for_sums(rows.dtype), copy=True).requires_grad_()
+            self._by_depth[trunk.depth :] = [_Rows(trunk, positions, leaf)]
+        return _Link.apply(rows, self._by_depth[trunk.depth].leaf)
+
+    def fill(self, rows: Tensor, places: np.ndarray, depth: int) -> Tensor:
+        """Writes position p of the held path into each of `rows` whose place is −1 − p."""
+        for trunk, positions, leaf in self._by_depth[:depth]:
+            _, start, end = trunk.spans[0]
+            if len(found := np.flatnonzero((-1 - places >= start) & (-1 - places < end))):
+                held = leaf.index_select(0, to_device(positions.searchsorted(-1 - places[found]), leaf.device))
+                rows.index_copy_(0, to_device(found, rows.device), held.to(rows.dtype))
+        return rows
+
+    def clear(self) -> None:
+        self._by_depth.clear()
+
+
+class _Rows(NamedTuple):
+    trunk: Call
+    positions: np.ndarray  # sorted
+    leaf: Tensor
+
+
+def reaching(values: Tensor) -> Tensor:
+    """A zero to add to a loss, so that its backward visits all that made `values`."""
+    return _Link.apply(values, None)
+
+
+class _Link(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, rows: Tensor, leaf: Tensor | None) -> Tensor:
+        ctx.leaf, ctx.shape, ctx.dtype = leaf, rows.shape, rows.dtype
+        return rows.new_zeros((), dtype=torch.float32)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
+        from_branches = None if ctx.leaf is None else ctx.leaf.grad
+        return (grad.new_zeros(ctx.shape) if from_branches is None else from_branches).to(ctx.dtype), None
+
+
+def _for_sums(dtype: torch.dtype) -> torch.dtype:
+    return torch.promote_types(dtype, torch.float32)

@@ -1,0 +1,127 @@
+"""Everything that we change in Transformers or in a model. Each change passes all other callers on.
+
+For the rest of the process, the mask builder and the attention function of a model's `attn_implementation` are
+registered again, inside a wrapper. Under `eager`, which has no entry, the family's `eager_attention_forward` is
+wrapped. The model's setting stays as it is, so it holds for other threads and when a checkpointed layer runs again.
+
+For one call, the `forward` of the head or of a rotary embedding is replaced, and settings of modules are overridden.
+"""
+
+import functools
+import sys
+import threading
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import nn
+from transformers import modeling_utils
+
+from rlkernels.models import attention
+from rlkernels.models.attention import Row, RowMask
+from rlkernels.models.layouts import Unsupported
+
+# Transformers hands a mask builder none of the forward's keywords.
+_this_thread = threading.local()
+_registering = threading.Lock()
+
+
+@contextmanager
+def on_row(causal_lm: Any, row: Row) -> Iterator[None]:
+    """Around a call of the model on the row."""
+    with _registering:
+        _register(causal_lm)
+    _this_thread.row = row
+    try:
+        yield
+    finally:
+        del _this_thread.row
+        row.is_first_pass = False
+    if not row.attended:
+        raise Unsupported(attention.OWN_ATTENTION)
+
+
+def _register(causal_lm: Any) -> None:
+    functions = modeling_utils.ALL_ATTENTION_FUNCTIONS
+    if not hasattr(functions, "get_interface"):
+        raise Unsupported("this version of Transformers is too old")
+    from transformers.masking_utils import ALL_MASK_ATTENTION_FUNCTIONS as builders
+
+    name = causal_lm.config.get_text_config()._attn_implementation
+    for registry, wrapper in ((builders, _build_mask), (functions, _attend)):
+        if name in registry and not _is_wrapped(registry[name]):
+            registry.register(name, functools.partial(wrapper, registry[name]))
+    if name not in functions:
+        kinds = {kind for module in causal_lm.modules() for kind in type(module).__mro__}
+        for family in (vars(sys.modules[kind.__module__]) for kind in kinds if kind.__module__ in sys.modules):
+            if (eager := family.get("eager_attention_forward")) and not _is_wrapped(eager):
+                family["eager_attention_forward"] = functools.partial(_attend, eager)
+
+
+def _is_wrapped(function: Callable[..., Any]) -> bool:
+    return getattr(function, "func", None) in (_build_mask, _attend)
+
+
+def _build_mask(build: Callable[..., Any], *args: Any, **request: Any) -> Any:
+    if getattr(_this_thread, "row", None) is None:
+        return build(*args, **request)
+    return _row_mask(build, request)
+
+
+@torch.compiler.disable
+def _row_mask(build: Callable[..., Any], request: dict[str, Any]) -> RowMask:
+    return RowMask(_this_thread.row, build, request)
+
+
+def _attend(own: Callable[..., Any], *args: Any, **keywords: Any) -> Any:
+    mask = args[4] if len(args) > 4 else keywords.get("attention_mask")
+    if isinstance(mask, RowMask):
+        return attention.attend(own, *args, **keywords), None
+    return own(*args, **keywords)
+
+
+@contextmanager
+def eager_attention(causal_lm: Any) -> Iterator[None]:
+    config = causal_lm.config.get_text_config()
+    own, config._attn_implementation = config._attn_implementation, "eager"
+    try:
+        yield
+    finally:
+        config._attn_implementation = own
+
+
+def own_forward(module: nn.Module) -> Callable[..., Any]:
+    return getattr(module, _forward_slot(module))
+
+
+@contextmanager
+def replaced_forward(module: nn.Module, forward: Callable[..., Any]) -> Iterator[None]:
+    """`forward` runs inside the module's hooks, where a sharded model's weights are whole."""
+    slot = _forward_slot(module)
+    previous = vars(module).get(slot)
+    vars(module)[slot] = forward
+    try:
+        yield
+    finally:
+        if previous is None:
+            del vars(module)[slot]
+        else:
+            vars(module)[slot] = previous
+
+
+def _forward_slot(module: nn.Module) -> str:
+    """Accelerate wraps `forward` to bring offloaded weights in, and keeps the real one under another name."""
+    return "_old_forward" if hasattr(module, "_hf_hook") else "forward"
+
+
+@contextmanager
+def turned_off(flag: str, modules: Iterable[nn.Module]) -> Iterator[None]:
+    changed = [module for module in modules if vars(module).get(flag) is True]
+    try:
+        for module in changed:
+            vars(module)[flag] = False
+        yield
+    finally:
+        for module in changed:
+            vars(module)[flag] = True

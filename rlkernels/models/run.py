@@ -1,0 +1,195 @@
+"""Runs the forward of one call of a plan: lays its sequences out, and reads their rows at the model's head."""
+
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from rlkernels.models import held, patches, rotary, routers, wrappers
+from rlkernels.models.attention import Row
+from rlkernels.models.batch import Sequences, joined, to_device
+from rlkernels.models.head import Head, Reader, rows_at
+from rlkernels.models.layouts import Layout
+from rlkernels.models.plan import Call
+from rlkernels.models.ranks import Ranks
+from rlkernels.models.readout import Readout, Targets
+
+# It runs inside the model's head, where a sharded model's weights are whole.
+Read = Callable[[Readout, Targets], tuple[Any, ...]]
+_IDLE_TOKENS = 2
+# Scoring distinct rows takes four products with the head, where the fused loss of every row takes three.
+_WORTHWHILE_DISTINCT_SHARE = 3 / 4
+_ID_BITS = 31
+
+
+class Work(NamedTuple):
+    """What a batch cost. The checks of a model that is new to us are left out."""
+
+    tokens_given: int  # the real tokens of the batch
+    tokens_run: int  # through the model's forward, with any padding
+    tokens_with_gradient: int  # those of them that also had a backward
+    calls: int  # of the model
+
+
+class Finished(NamedTuple):
+    """What a call gives for the sequences that end in it."""
+
+    targets: Targets
+    result: tuple[Any, ...] | None  # of the read, which a trunk skips if no sequence ends in it
+    routers: Tensor | None  # `[tokens, layers, experts]`, for every token of those sequences
+    link: Tensor  # a zero that the call's loss must include
+
+
+class Setup(NamedTuple):
+    """How a model is run."""
+
+    model: nn.Module
+    ranks: Ranks
+    layout: Layout
+    reader: Reader
+    guard: Callable[["Runner"], AbstractContextManager[Any]]  # around each forward
+    with_routers: bool = False
+    width_multiple: int = 1  # of a padded call
+
+
+class _Laid(NamedTuple):
+    inputs: dict[str, Any]
+    context: AbstractContextManager[Any]
+    # For each sequence that ends here, the flat place of each of its positions; −1 − position for one that is held.
+    paths: dict[int, np.ndarray]
+
+
+class Runner:
+    """Holds what the trunks of one plan leave for their branches."""
+
+    def __init__(self, setup: Setup, batch: Sequences, calls: list[Call]) -> None:
+        self.setup, self.batch, self.calls = setup, batch, calls
+        self.lengths = batch.lengths_to_run(setup.layout < Layout.PACKED or setup.with_routers)
+        self.work = Work(int(batch.lengths.sum()), 0, 0, 0)
+        self.last_row: Row | None = None
+        self.changed_gradients = False
+        self._path = held.HeldPath(max((call.spans[0, 2] for call in calls if call.is_trunk), default=0))
+        self._head_rows, self._router_rows = held.HeldRows(), held.HeldRows()
+
+    def release(self) -> None:
+        """The traceback of an error would keep all this alive."""
+        for holder in (self._path, self._head_rows, self._router_rows):
+            holder.clear()
+
+    def forward(self, call: Call, read: Read, synchronised: bool = False, **overrides: Tensor) -> Finished:
+        """Only a `synchronised` call goes through DDP. `overrides` replace inputs of the model."""
+        model, ranks, _, reader, guard, with_routers, _ = self.setup
+        inputs, context, paths = self._lay_out(call)
+        inputs |= overrides | ({"output_router_logits": True} if with_routers else {})
+        targets = Targets.of(self.batch, np.fromiter(paths, np.int64))
+        places, repeats = self._head_places(call, paths)
+        for_branches = self._read_by_branches(call)
+
+        def work(rows: Tensor, head: Head | None) -> tuple[Any, ...]:
+            values, link = self._with_held(self._head_rows, call, rows, places, for_branches)
+            # Each rank of a sharded model must give the head a gradient in the same calls.
+            if call.is_trunk and not paths and not ranks.groups:
+                return (link,)
+            on_device = repeats and (to_device(repeats[0], rows.device), to_device(repeats[1], rows.device))
+            return link, *read(Readout(values, head, on_device), targets)
+
+        with _grad_mode(model, call.with_graph), ranks.together(model), guard(self), context:
+            wanted = self._in_call(call, places, for_branches)
+            (link, *result), output = reader.call(wrappers.to_call(model, synchronised), inputs, wanted, work)
+            routed = None
+            if with_routers and (outputs := routers.outputs_of(model, output, len(inputs["input_ids"]))) is not None:
+                places, for_branches = (
+                    joined([*paths.values()]),
+                    np.arange(*call.spans[0, 1:] if call.is_trunk else [0]),
+                )
+                rows = rows_at(outputs, inputs["input_ids"].shape[1], self._in_call(call, places, for_branches))
+                routed, of_routers = self._with_held(self._router_rows, call, rows, places, for_branches)
+                link = link + of_routers.to(link.device)
+        n_tokens = inputs["input_ids"].numel()
+        given, run, with_gradient, n_calls = self.work
+        self.work = Work(given, run + n_tokens, with_gradient + n_tokens * call.with_graph, n_calls + 1)
+        return Finished(targets, tuple(result) or None, routed, link.to(self.batch.device))
+
+    def _lay_out(self, call: Call) -> _Laid:
+        model, device = self.setup.model, self.batch.device
+        if not len(call.spans):  # it keeps this rank in step with others, and gives each parameter a gradient of 0
+            ids = wrappers.sample_ids(model, _IDLE_TOKENS).to(device)[None]
+            return _Laid({"input_ids": ids, "attention_mask": torch.ones_like(ids)}, nullcontext(), {})
+        return self._padded(call) if self.setup.layout < Layout.PACKED else self._packed(call)
+
+    def _padded(self, call: Call) -> _Laid:
+        """On the right, where no causal layer can see the padding and positions need no correction."""
+        model, batch, multiple = self.setup.model, self.batch, self.setup.width_multiple
+        sequences, _, lengths = call.spans.T
+        config = wrappers.causal_lm(model).config.get_text_config()
+        rounded = min(-(-lengths.max() // multiple) * multiple, getattr(config, "max_position_embeddings", None) or 0)
+        width, pad = max(rounded, lengths.max()), getattr(config, "pad_token_id", None)
+        is_real = np.arange(width) < lengths[:, None]
+        ids = np.full(is_real.shape, pad if pad in range(wrappers.vocab_size(model)) else 0)
+        ids[is_real] = joined([batch.token_ids[sequence] for sequence in sequences])
+        inputs = {"input_ids": to_device(ids, batch.device), "attention_mask": to_device(is_real, batch.device)}
+        paths = {sequence: row * width + np.arange(end) for row, (sequence, _, end) in enumerate(call.spans.tolist())}
+        context = rotary.each_by_its_own_length(model, lengths.tolist(), int(width))
+        return _Laid(inputs | batch.further_inputs(sequences, width), context, paths)
+
+    def _packed(self, call: Call) -> _Laid:
+        spans = call.spans.tolist()
+        token_ids = joined([self.batch.token_ids[sequence][start:end] for sequence, start, end in spans])
+        positions = joined([np.arange(start, end) for _, start, end in spans])
+        path, paths, n_placed = -1 - np.arange(call.spans[:, 2].max()), {}, 0
+        for index, (sequence, start, end) in enumerate(spans):
+            path[start:end] = np.arange(n_placed, n_placed := n_placed + end - start)
+            if end == self.lengths[sequence] and not (call.is_trunk and index == 0):
+                paths[sequence] = path[:end].copy()
+        self.last_row = row = Row(token_ids, positions, self._path, call.is_trunk)
+        return _Laid(row.inputs(self.batch.device), patches.on_row(wrappers.causal_lm(self.setup.model), row), paths)
+
+    def _head_places(
+        self, call: Call, paths: dict[int, np.ndarray]
+    ) -> tuple[np.ndarray, tuple[np.ndarray, np.ndarray] | None]:
+        """The place that predicts each target, or if many repeat, each distinct one with the readout's `repeats`."""
+        sources, token_ids = self.batch.sources, self.batch.token_ids
+        places = joined([path[sources[sequence]] for sequence, path in paths.items()])
+        if len(paths) < 2 or not call.spans[:, 1].any():
+            return places, None
+        predicted = joined([token_ids[sequence][sources[sequence] + 1] for sequence in paths])
+        _, first, inverse = np.unique((places << _ID_BITS) + predicted, return_index=True, return_inverse=True)
+        if len(first) >= _WORTHWHILE_DISTINCT_SHARE * len(places):
+            return places, None
+        return places[first], (inverse, first)
+
+    def _read_by_branches(self, call: Call) -> np.ndarray:
+        """The positions of a trunk that predict a scored token of a later call."""
+        if not call.is_trunk:
+            return joined([])
+        start, end = call.spans[0, 1:]
+        sources = (self.batch.sources[sequence] for sequence in call.continued.tolist())
+        return np.unique(joined([each[slice(*each.searchsorted([start, end]))] for each in sources]))
+
+    def _in_call(self, call: Call, places: np.ndarray, for_branches: np.ndarray) -> np.ndarray:
+        """The rows to take from the call. Those of held positions are stand-ins."""
+        return np.append(places.clip(min=0), for_branches - call.spans[0, 1] if call.is_trunk else for_branches)
+
+    def _with_held(
+        self, held_rows: held.HeldRows, call: Call, rows: Tensor, places: np.ndarray, for_branches: np.ndarray
+    ) -> tuple[Tensor, Tensor]:
+        """From the rows of `_in_call`, those at `places`, and the link."""
+        if not call.is_trunk:
+            return held_rows.fill(rows, places, call.depth), rows.new_zeros((), dtype=torch.float32)
+        link = held_rows.hold(call, for_branches, rows[len(places) :])
+        return held_rows.fill(rows[: len(places)].clone(), places, call.depth), link
+
+
+@contextmanager
+def _grad_mode(model: nn.Module, with_graph: bool) -> Iterator[None]:
+    # Without a graph there is nothing to checkpoint, and PEFT would wait for a backward that never comes.
+    unchecked = patches.turned_off("gradient_checkpointing", () if with_graph else model.modules())
+    try:
+        with torch.set_grad_enabled(with_graph), unchecked:
+            yield
+    finally:
+        # Autocast would hand the weights that it cast for this call to the next, with the wrong graph or without one.
+        torch.clear_autocast_cache()

@@ -1,0 +1,214 @@
+"""Compares layouts with the model's own forward: on a few made-up tokens, and on a sequence of the real batch."""
+
+import math
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from rlkernels.models import patches, wrappers
+from rlkernels.models.attention import Row
+from rlkernels.models.batch import Sequences
+from rlkernels.models.layouts import Layout, Unsupported
+from rlkernels.models.plan import Call, Outline, in_step
+from rlkernels.models.run import Runner, Setup
+
+# The sample has a long sequence, a short one that branches off it, and a stranger that comes first in a packed row.
+_LONG, _SHORT, _STRANGER = range(3)
+_LENGTHS, _FORK = (13, 10, 3), 3
+_COMPARED_IDS, _COMPARED_POSITIONS = 64, 256
+# Of the relative error of the logits. A deep model in half precision has under 3 roundings, and float32 has its sums.
+_ROUNDINGS, _LEAST_TOLERANCE = 5, 1e-4
+# Rounding may send a token to another expert, so the worst positions are left out of the mean.
+_COUNTED_IN_HALF, _COUNTED_IN_FLOAT32 = 0.9, 0.98
+_BANNED_LOGIT = -1e4
+_MISMATCH = {
+    Layout.PADDED: ("padding changes its logits", Layout.ALONE),
+    Layout.PACKED: ("its logits change in a packed row", Layout.PADDED),
+    Layout.SHARED: ("its logits change behind a shared prefix", Layout.PACKED),
+    Layout.CARRIED: ("its logits change behind a prefix of an earlier call", Layout.SHARED),
+}
+_compiler_stance = threading.RLock()  # it is the whole process's, and is put back as it was found
+
+
+@contextmanager
+def unasked(model: nn.Module, device: torch.device, without_noise: bool) -> Iterator[None]:
+    """For calls that the user did not ask for: no graph, no compilation, and no change of the random state."""
+    devices = wrappers.accelerators(model, device)
+    with (
+        _compiler_stance,
+        torch.compiler.set_stance("force_eager"),
+        torch.inference_mode(False),
+        torch.no_grad(),
+        torch.random.fork_rng(devices, device_type=(devices or [device])[0].type),
+        patches.turned_off("training", model.modules() if without_noise else ()),
+        patches.turned_off("gradient_checkpointing", model.modules()),
+    ):
+        try:
+            yield
+        finally:
+            torch.clear_autocast_cache()
+
+
+class Sample:
+    """Its methods need `unasked`."""
+
+    def __init__(self, setup: Setup, device: torch.device) -> None:
+        ids = wrappers.sample_ids(setup.model, 3 * max(_LENGTHS)).view(-1, 3).T.contiguous().numpy()
+        ids[_SHORT, :_FORK] = ids[_LONG, :_FORK]
+        ids[_STRANGER, 0] = ids[_STRANGER, -1]  # in a tiny vocabulary, neighbouring ids of the sample are equal
+        self._setup = setup
+        self._batch = Sequences.of([row[:length] for row, length in zip(ids, _LENGTHS, strict=True)], device)
+        self._own: dict[int, Tensor] = {}
+        self.row: Row | None = None  # the last one that was packed
+
+    def examine(self) -> tuple[bool, float]:
+        """Whether the model draws random numbers, and the tolerance that its precision needs."""
+        model, tolerance = self._setup.model, _LEAST_TOLERANCE
+
+        def note_precision(_module: nn.Module, _inputs: Any, output: Any) -> None:
+            nonlocal tolerance  # only its layers can tell, since a wrapper may autocast inside
+            if isinstance(output, Tensor) and output.is_floating_point():
+                dtype = torch.float16 if output.dtype == torch.float32 and uses_tf32(output.device) else output.dtype
+                tolerance = max(tolerance, _ROUNDINGS * torch.finfo(dtype).eps)
+
+        devices = wrappers.accelerators(model, self._batch.device)
+        before, hooks = wrappers.random_state(devices), []
+        try:
+            hooks += [module.register_forward_hook(note_precision) for module in model.modules()]
+            own = self._run(Layout.ALONE, [self._whole(Layout.ALONE, _SHORT)])
+        finally:
+            for hook in hooks:
+                hook.remove()
+        is_random = any(self._setup.ranks.gather(wrappers.random_state(devices) != before))
+        self._own = {} if is_random else own
+        return is_random, tolerance
+
+    def try_layout(self, layout: Layout, tolerance: float) -> None:
+        """Raises `Unsupported` on every rank if it is not exact on one."""
+        for sequence in {_LONG, _SHORT} - self._own.keys():
+            self._own |= self._run(Layout.ALONE, [self._whole(Layout.ALONE, sequence)])
+        if layout == Layout.PADDED:
+            logits = self._run(layout, [self._whole(layout, _LONG, _SHORT)])
+        elif layout == Layout.PACKED:
+            logits = self._packed()
+        else:
+            logits = self._run(layout, self._sharing(layout))
+        agrees = all(_agree(logits[sequence], own, tolerance) for sequence, own in self._own.items())
+        _require(self._setup, agrees, *_MISMATCH[layout])
+
+    def _packed(self) -> dict[int, Tensor]:
+        """A tolerance that suits half precision would let a small leak pass, so these two tests are exact."""
+        call, thread = self._whole(Layout.PACKED, _STRANGER, _LONG, _SHORT), threading.get_ident()
+
+        def poison(_module: nn.Module, _inputs: Any, embeddings: Tensor) -> None:
+            if threading.get_ident() == thread:  # any path from one sequence to another carries a NaN along
+                embeddings[:, : call.spans[0, 2]] = torch.nan
+
+        with wrappers.causal_lm(self._setup.model).get_input_embeddings().register_forward_hook(poison):
+            logits = self._run(Layout.PACKED, [call])
+            is_sealed = not (logits[_LONG].isnan().any() or logits[_SHORT].isnan().any())
+            _require(
+                self._setup, is_sealed, "it mixes tokens outside attention, as recurrent and convolutional layers do"
+            )
+            in_row_order = torch.arange(call.n_tokens, device=self._batch.device)[None]
+            moved = self._run(Layout.PACKED, [call], position_ids=in_row_order)
+        _require(self._setup, not torch.equal(moved[_SHORT], logits[_SHORT]), "it does not read position_ids")
+        return logits
+
+    def _sharing(self, layout: Layout) -> list[Call]:
+        stranger, long, short = self._whole(layout, _STRANGER, _LONG, _SHORT).spans
+        short[1] = _FORK
+        if layout == Layout.SHARED:
+            return [Call(np.stack([stranger, long, short]), False)]
+        long[1] = _FORK
+        trunk = Call(np.array([[_LONG, 0, _FORK]]), False, continued=np.array([_LONG, _SHORT]))
+        return [trunk, Call(np.stack([long, short]), False, depth=1)]
+
+    def _whole(self, layout: Layout, *sequences: int) -> Call:
+        return Call.whole(sequences, self._batch.lengths_to_run(layout < Layout.PACKED), with_graph=False)
+
+    def _run(self, layout: Layout, calls: list[Call], **overrides: Tensor) -> dict[int, Tensor]:
+        runner = Runner(self._setup._replace(layout=layout), self._batch, calls)
+        logits = _logits(runner, **overrides)
+        self.row = runner.last_row or self.row
+        return logits
+
+
+def compare_real_sequence(setup: Setup, batch: Sequences, calls: list[Call], tolerance: float) -> None:
+    """Runs the sequence that the plan moves furthest in its place and alone. It needs `unasked`."""
+    sequence, in_place = _furthest_moved(calls, setup.layout)
+    alone = [] if sequence is None else [Call.whole([sequence], batch.lengths, with_graph=False)]
+    # The last source decides how much of a sequence runs, and the others cost only time and memory here.
+    sources = [each[-1:] for each in batch.sources]
+    if sequence is not None:
+        scored = batch.sources[sequence]
+        sources[sequence] = scored[:: -max(1, -(-len(scored) // _COMPARED_POSITIONS))][::-1]
+    logits = []
+    for layout, chosen in ((setup.layout, in_place), (Layout.ALONE, alone)):
+        outlines = setup.ranks.gather([Outline.of(call) for call in chosen])
+        runner = Runner(setup._replace(layout=layout), batch._replace(sources=sources), in_step(chosen, outlines))
+        logits.append(_logits(runner))
+    agrees = sequence is None or _agree(logits[0][sequence], logits[1][sequence], tolerance)
+    reason, at_best = _MISMATCH[min(setup.layout, Layout.PACKED)]
+    _require(setup, agrees, f"on a real batch, {reason}", at_best)
+
+
+def _furthest_moved(calls: list[Call], layout: Layout) -> tuple[int | None, list[Call]]:
+    """The sequence, and the calls that lead to it, without a graph. One behind a held trunk comes before any other."""
+    chain: list[Call] = []
+    candidates = []
+    for call in calls:
+        chain[call.depth :] = [call._replace(with_graph=False)]
+        if call.is_trunk:
+            continue
+        sequences, starts, ends = call.spans.T
+        if layout == Layout.PADDED:
+            distances = ends.max() - ends + np.arange(len(ends)) / len(ends)
+        else:
+            distances = np.abs((ends - starts).cumsum() - ends)
+        index = distances.argmax()
+        candidates.append(((call.depth > 0, distances[index], ends[index]), int(sequences[index]), chain.copy()))
+    return max(candidates, key=lambda candidate: candidate[0])[1:] if candidates else (None, [])
+
+
+def _logits(runner: Runner, **overrides: Tensor) -> dict[int, Tensor]:
+    """By sequence, some of the logits at each of its sources."""
+    ids = wrappers.sample_ids(runner.setup.model, _COMPARED_IDS).unique()
+    by_sequence: dict[int, Tensor] = {}
+    for call in runner.calls:
+        targets, result, _, _ = runner.forward(call, lambda readout, _: (readout.logits(ids),), False, **overrides)
+        if result is not None:
+            by_sequence |= dict(zip(targets.sequences.tolist(), result[0].split(targets.counts.tolist()), strict=True))
+    return by_sequence
+
+
+def _agree(logits: Tensor, own: Tensor, tolerance: float) -> bool:
+    # What is not a number in the model's own forward says nothing about a layout.
+    rows, allowed = ~own.isnan().any(1), ~(own <= _BANNED_LOGIT).any(0)
+    logits, own = (x[rows][:, allowed] for x in (logits, own))
+    if not own.numel():
+        return True
+    # A softmax ignores a common offset, which therefore counts only by its own rounding.
+    errors = (logits - own).std(1, correction=0)
+    size = own.std(1, correction=0).mean() + own.mean(1).abs().mean() / (2 * _ROUNDINGS)
+    share = _COUNTED_IN_FLOAT32 if tolerance == _LEAST_TOLERANCE else _COUNTED_IN_HALF
+    counted = errors.sort().values[: math.ceil(share * len(errors))]
+    return bool(errors.isfinite().all() and counted.mean() <= tolerance * size)
+
+
+def _require(setup: Setup, holds: bool, reason: str, at_best: Layout = Layout.PADDED) -> None:
+    if not all(setup.ranks.gather(holds)):
+        raise Unsupported(reason, at_best)
+
+
+def uses_tf32(device: torch.device) -> bool:
+    """It has the digits of float16. Reading the older `allow_tf32` raises once the newer setting has been used."""
+    if device.type != "cuda":
+        return False
+    newer = getattr(torch.backends.cuda.matmul, "fp32_precision", None)
+    return torch.get_float32_matmul_precision() != "highest" if newer is None else newer == "tf32"
