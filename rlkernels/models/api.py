@@ -1,15 +1,17 @@
 """The public functions on a whole model, and those that only our hosts call."""
 
+import functools
 from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from rlkernels.models import dispatch, patches, routers, wrappers
+from rlkernels.models import dispatch, patches, pooled, routers, wrappers
 from rlkernels.models.dispatch import RunOptions
 from rlkernels.models.layouts import Layout
 from rlkernels.models.loss import BatchLoss, Step, needs_backward
+from rlkernels.models.pool import Pool
 from rlkernels.models.readout import Readout, ScoreOptions
 from rlkernels.models.run import Work
 from rlkernels.models.scoring import (
@@ -21,10 +23,12 @@ from rlkernels.models.scoring import (
     scores_of,
 )
 from rlkernels.objectives import KLPenalty, Objective
+from rlkernels.ops.distributed.collectives import Group
 from rlkernels.ops.head.loss import LossOptions
 from rlkernels.results import ScoredLoss, TokenScores
 
 __all__ = [
+    "Pool",
     "Readout",
     "ScoreOptions",
     "Step",
@@ -49,6 +53,7 @@ def model_logprobs(
     mask: Tensor | None = None,
     *,
     max_tokens: int | None = None,
+    group: "Group | None" = None,
     temperature: float | Tensor = 1.0,
     entropy: bool = False,
     extra_ids: Tensor | None = None,
@@ -76,6 +81,7 @@ def model_logprobs(
         mask: non-zero at the tokens to score; by default every real token but a sequence's first. It is an error to
             score padding, or a first token, which nothing predicts.
         max_tokens: cuts the batch into calls, as in `model_policy_backward`. It needs `torch.no_grad()`.
+        group: pools the sequences of these ranks, as in `model_policy_backward`. It needs `torch.no_grad()` too.
         temperature: a number, one value a token, or one a sequence as `[B, 1]`.
         entropy: also return the entropy at each position.
         extra_ids: `[B, T, K]` more ids to score at each position.
@@ -92,7 +98,9 @@ def model_logprobs(
     """
     wrappers.check_keywords(model, model_inputs)
     options = ScoreOptions(temperature, entropy, extra_ids, support_ids, scratch_bytes, backend)
-    run = RunOptions(max_tokens, savings, float32_head, with_graph=_builds_a_graph(model, max_tokens))
+    run = RunOptions(max_tokens, savings, float32_head, with_graph=_builds_a_graph(model, max_tokens, group))
+    if group is not None:
+        return pooled.scores_in_group(model, input_ids, attention_mask, mask, model_inputs, options, run, group)
     batch = checked_batch(model, input_ids, attention_mask, mask, needs_gradient, model_inputs, options)
     return scores_of(model, input_ids, batch, options, run)[0]
 
@@ -181,6 +189,7 @@ def model_policy_backward(
     *,
     objective: Objective,
     max_tokens: int,
+    group: "Group | None" = None,
     score_all: bool = True,
     backward: Callable[[Tensor], object] = Tensor.backward,
     entropy_coef: float = 0.0,
@@ -216,6 +225,10 @@ def model_policy_backward(
 
     Args:
         max_tokens: at no time do more tokens than this await their backward, or than the longest sequence has.
+        group: the data-parallel ranks, which must all make this call with the same options. Their rollouts are dealt
+            out again, so that a prefix is shared between them and they finish together. The normaliser, the loss, the
+            statistics and the work are then those of all their rollouts, for gradients that are averaged over the
+            ranks. Each rank gets the scores of its own rollouts.
         score_all: False does not run the rollouts that can give no gradient. The gradient and the normaliser stay the
             same; their scores are 0, and the statistics leave them out.
         backward: runs the backward of each call's loss, such as `lambda loss: scaler.scale(loss).backward()`.
@@ -245,9 +258,11 @@ def model_policy_backward(
         kl_penalty=kl_penalty,
         inputs=inputs,
     )
-    run = RunOptions.of_step(model, backward, max_tokens, savings, float32_head, score_all)
-    batch_loss = BatchLoss(model, input_ids, attention_mask, mask, model_inputs, scoring, loss, router_loss_coef)
-    return batch_loss.backward(run, backward)
+    run = functools.partial(RunOptions.of_step, model, backward, max_tokens, savings, float32_head, score_all)
+    batch = model, input_ids, attention_mask, mask, model_inputs, scoring, loss, router_loss_coef
+    if group is not None:
+        return pooled.step_in_group(*batch, run, backward, group)
+    return BatchLoss(*batch).backward(run(), backward)
 
 
 def score_batch(
@@ -315,12 +330,12 @@ def measure_head(model: nn.Module, device: torch.device) -> None:
         dispatch.run_outside_a_plan(model, device, float32_head=False, call=lambda reader: None)
 
 
-def _builds_a_graph(model: nn.Module, max_tokens: int | None) -> bool:
-    if max_tokens is None or not torch.is_grad_enabled():
+def _builds_a_graph(model: nn.Module, max_tokens: int | None, group: "Group | None" = None) -> bool:
+    if (max_tokens is None and group is None) or not torch.is_grad_enabled():
         return torch.is_grad_enabled()
     if any(weight.requires_grad for weight in model.parameters()):
+        fault = "group cannot pool" if max_tokens is None else "max_tokens cannot bound"
         raise ValueError(
-            "max_tokens cannot bound scores that await your backward; score under torch.no_grad(), or use "
-            "model_policy_backward"
+            f"{fault} scores that await your backward; score under torch.no_grad(), or use model_policy_backward"
         )
     return False

@@ -10,11 +10,11 @@ import torch
 from torch import nn
 
 from rlkernels._checks import check_flag, checked_count
-from rlkernels.models import attachments, rotary, trials, wrappers
+from rlkernels.models import attachments, lockstep, replicas, rotary, trials, wrappers
 from rlkernels.models.batch import Sequences
 from rlkernels.models.head import Reader
 from rlkernels.models.layouts import Contradiction, HeadChanged, Layout, Limit, lowest
-from rlkernels.models.plan import Call, Forest, Outline, in_step, plan_padded, plan_rows
+from rlkernels.models.plan import Call, Forest, plan_padded, plan_rows
 from rlkernels.models.probe import Capabilities, Probe
 from rlkernels.models.ranks import Ranks
 from rlkernels.models.run import Runner, Setup
@@ -22,7 +22,7 @@ from rlkernels.ops.tree.prefix_tree import sort_sequences
 
 _Result = TypeVar("_Result")
 # What a call costs by itself, in tokens: reading the weights on a CPU, launches on a GPU, and gathering the shards.
-_CPU_CALL_COST, _GPU_CALL_COST, _SHARDED_CALL_COST = 64, 512, 2048
+_CPU_CALL_COST, _GPU_CALL_COST, _SHARDED_CALL_FACTOR = 64, 512, 4
 # No card has tuned our tree kernel, so we assume that a pair takes it this many times as long as FlashAttention.
 _TREE_KERNEL_SLOWDOWN = 2.0
 # torch's attention may hand a padded batch to cuDNN, which builds a plan for each shape.
@@ -101,7 +101,7 @@ def run_outside_a_plan(
         while True:
             reader = model_probe.reader(model, ranks, known, device)._replace(in_float32=float32_head)
             try:
-                with ranks.together(model):
+                with ranks.together():
                     return call(reader)
             except HeadChanged as contradiction:
                 model_probe.learn(model, known, contradiction, is_repeated)
@@ -112,6 +112,10 @@ def best_layout(model: nn.Module, device: torch.device, wanted: Layout) -> Limit
     """On the sample alone, for a host that lays its batch out itself."""
     with (model_probe := Probe.of(model)).lock:
         return model_probe.best_layout(model, Ranks.of(model), model_probe.capabilities(model, device), device, wanted)
+
+
+def cost_of_a_call(device: torch.device, ranks: Ranks) -> int:
+    return (_CPU_CALL_COST if device.type == "cpu" else _GPU_CALL_COST) * (_SHARDED_CALL_FACTOR if ranks.groups else 1)
 
 
 class _Dispatch:
@@ -136,20 +140,30 @@ class _Dispatch:
         is_rounded = layout == Layout.PADDED and batch.device.type == "cuda" and not batch.model_inputs
         multiple = _GPU_WIDTH_MULTIPLE if is_rounded else 1
         setup = Setup(model, ranks, layout, reader, known.guard, options.with_routers, multiple)
-        calls = self._calls(setup)
+        calls = self._calls(setup, self._needs_graph)
         self._compare(setup, calls)
-
-        if ranks.groups:
-            calls = in_step(calls, ranks.gather([Outline.of(call) for call in calls]))
-        if not calls or (options.with_graph and not self._ends_in_a_graph(calls)):
+        if ranks.groups or replicas.is_replicated(model):
+            calls = self._in_step(setup, calls)
+        # A backward must reach every parameter.
+        if not calls or (options.with_graph and not any(call.with_graph for call in calls)):
             calls.append(Call.idle(options.with_graph))
         return Runner(setup, batch, calls)
 
-    def _ends_in_a_graph(self, calls: list[Call]) -> bool:
-        """A backward must reach every parameter. DDP synchronises the one that directly follows its forward."""
-        if wrappers.is_replicated(self._model):
-            return calls[-1].with_graph and calls[-1].depth == 0
-        return any(call.with_graph for call in calls)
+    def _in_step(self, setup: Setup, calls: list[Call]) -> list[Call]:
+        """In the order of all ranks. Under DDP each has its own, which ends in the backward that is synchronised.
+
+        A rank of a sharded model that skips a backward may then wait for that of the others, and they for its forward.
+        So each also plans with a graph for every sequence, and the faster way is taken.
+        """
+        plans = [calls]
+        if self._options.with_graph and self._ranks.groups:
+            is_whole = all(call.with_graph for call in calls)
+            plans.append(calls if is_whole else self._calls(setup, np.ones_like(self._needs_graph)))
+        by_rank = self._ranks.gather([[lockstep.Outline.of(call) for call in plan] for plan in plans])
+        merged = [lockstep.merge(outlines) for outlines in zip(*by_rank, strict=True)]
+        call_cost = cost_of_a_call(self._batch.device, self._ranks)
+        plan, slots = min(zip(plans, merged, strict=True), key=lambda choice: lockstep.duration(choice[1], call_cost))
+        return lockstep.in_step(plan, slots, may_cut=setup.layout == Layout.CARRIED)
 
     def _layout(self) -> Layout:
         batch, options, known = self._batch, self._options, self._known
@@ -183,16 +197,15 @@ class _Dispatch:
             self._probe.log_once(logging.WARNING if options.savings else logging.INFO, f"{_LOST[layout]}: {reason}")
         return layout
 
-    def _calls(self, setup: Setup) -> list[Call]:
+    def _calls(self, setup: Setup, needs_graph: np.ndarray) -> list[Call]:
         batch, options, layout, sequences = self._batch, self._options, setup.layout, self._sequences
         lengths = batch.lengths_to_run(layout < Layout.PACKED or options.with_routers)
         budget = math.inf if options.max_tokens is None else max(options.max_tokens, lengths[sequences].max(initial=0))
-        call_cost = _CPU_CALL_COST if batch.device.type == "cpu" else _GPU_CALL_COST
-        call_cost = _SHARDED_CALL_COST if self._ranks.groups else call_cost
-        unshared = Forest(sequences, lengths[sequences], 0 * sequences, self._needs_graph[sequences])
+        call_cost = cost_of_a_call(batch.device, self._ranks)
+        unshared = Forest(sequences, lengths[sequences], 0 * sequences, needs_graph[sequences])
         if layout == Layout.ALONE:
-            by_need = sorted(sequences.tolist(), key=self._needs_graph.__getitem__)
-            return [Call.whole([sequence], lengths, bool(self._needs_graph[sequence])) for sequence in by_need]
+            by_need = sorted(sequences.tolist(), key=needs_graph.__getitem__)
+            return [Call.whole([sequence], lengths, bool(needs_graph[sequence])) for sequence in by_need]
         if batch.indivisible_inputs:
             if len(sequences) * self._longest > budget:
                 raise ValueError(
@@ -211,12 +224,13 @@ class _Dispatch:
             forest = Forest(sequences[order], unshared.lengths[order], shared, unshared.needs_graph[order])
             if self._known.takes_varlen and not forest.sharing_outweighs(_TREE_KERNEL_SLOWDOWN):
                 forest = unshared
-        return plan_rows(forest, min(budget, _longest_row(self._model)), call_cost, may_hold=layout == Layout.CARRIED)
+        budget = min(budget, _longest_row(self._model))
+        return plan_rows(forest, budget, call_cost, layout == Layout.CARRIED, in_step=bool(self._ranks.groups))
 
     def _needs_one_call(self) -> bool:
         """Wrappers and some adapters expect one forward for each backward."""
         model, options = self._model, self._options
-        is_wrapped = wrappers.is_replicated(model) or self._ranks.groups or attachments.unproved_adapter(model)
+        is_wrapped = replicas.is_replicated(model) or self._ranks.groups or attachments.unproved_adapter(model)
         return not options.savings or bool(options.with_graph and not options.backward_between_calls and is_wrapped)
 
     def _compare(self, setup: Setup, calls: list[Call]) -> None:
@@ -233,7 +247,7 @@ class _Dispatch:
         sizes = (self._longest, max(call.n_tokens for call in calls)) if calls else (0, 0)
         before = known.compared.get(used, (0, 0))
         is_due = any(now > _GROWTH_BEFORE_COMPARING_AGAIN * then for now, then in zip(sizes, before, strict=True))
-        if any(self._ranks.gather(is_due)):
+        if self._ranks.any(is_due):
             with trials.unasked(self._model, batch.device, without_noise=known.is_random):
                 trials.compare_real_sequence(setup, batch, calls, known.tolerance)
             known.compared[used] = max(sizes[0], before[0]), max(sizes[1], before[1])

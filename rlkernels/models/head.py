@@ -16,7 +16,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from rlkernels.models import patches, wrappers
+from rlkernels.models import patches, replicas, wrappers
 from rlkernels.models.batch import to_device
 from rlkernels.models.layouts import HeadChanged
 from rlkernels.ops.arguments import FLOAT_DTYPES, is_dtensor
@@ -174,8 +174,8 @@ def measure(model: nn.Module, tap: HeadTap, device: torch.device) -> Transform |
         torch.set_grad_enabled(True)
         return (hidden.dim() == 3 and hidden.shape[1] >= _SAMPLE_TOKENS,)
 
-    with torch.no_grad(), tap.installed(model, sees_all_positions):
-        logits = wrappers.logits_of(model, wrappers.to_call(model, synchronised=False)(**inputs))
+    with torch.no_grad(), replicas.unsynchronised(model), tap.installed(model, sees_all_positions):
+        logits = wrappers.logits_of(model, wrappers.to_call(model)(**inputs))
         if tap.results != [(True,)]:
             return "it does not call its head once on all positions"
     transform = None if logits.requires_grad else _fit(tap.known_logits.to(logits.device), logits)

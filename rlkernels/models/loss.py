@@ -38,6 +38,13 @@ class Step(NamedTuple):
     work: Work
 
 
+class Share(NamedTuple):
+    """Of a step whose gradient is the mean over several ranks."""
+
+    n_ranks: int
+    n_sequences: int  # on all of them
+
+
 def needs_backward(
     objective: Objective,
     advantages: Tensor,
@@ -66,6 +73,7 @@ class BatchLoss:
         scoring: ScoreOptions,
         loss: LossOptions,
         router_loss_coef: float,
+        share: Share | None = None,
     ) -> None:
         check_flag("entropy", scoring.entropy)
         check_number("router_loss_coef", router_loss_coef, or_equal=True, finite=True)
@@ -75,7 +83,7 @@ class BatchLoss:
         check_options(loss, scoring.extra_ids)
         if router_loss_coef and loss.reduction == "none":
             raise ValueError("router_loss_coef adds one number to the loss, and reduction='none' has none to add it to")
-        self._model, self._input_ids, self._mask, self._loss = model, input_ids, mask, loss
+        self._model, self._input_ids, self._mask, self.loss = model, input_ids, mask, loss
         self._scoring = scoring._replace(extra_ids=extra_ids, entropy=scoring.entropy or loss.entropy_coef > 0)
         self._router_loss_coef = router_loss_coef
         self._balancing_loss = routers.own_loss(model) if router_loss_coef else None
@@ -83,18 +91,19 @@ class BatchLoss:
 
         terms: dict[str, Any] = {"kl_penalty": loss.kl_penalty, "entropy_coef": loss.entropy_coef}
         needed = None if router_loss_coef else needs_backward(loss.objective, loss.advantages, mask, **terms)
-        self._batch = checked_batch(
+        self.batch = checked_batch(
             model, input_ids, attention_mask, mask, needed, model_inputs, self._scoring, extra_name
         )
+        self._share = share or Share(1, int(np.count_nonzero(self.batch.lengths)))
 
     @torch.compiler.disable
     def with_graph(self, run: RunOptions) -> ScoredLoss:
         run = run._replace(with_routers=self._balancing_loss is not None)
-        if self._loss.reduction == "none":  # each term gets its own factor in the backward
-            scores, _, _ = scores_of(self._model, self._input_ids, self._batch, self._scoring, run)
+        if self.loss.reduction == "none":  # each term gets its own factor in the backward
+            scores, _, _ = scores_of(self._model, self._input_ids, self.batch, self._scoring, run)
             self._check_anchor(scores, self._mask)
             return ScoredLoss(*self._of_whole_batch(scores), detached(scores))
-        calls = run_batch(self._model, self._batch, run, lambda runner: step.forward_all(runner, self._read))
+        calls = run_batch(self._model, self.batch, run, lambda runner: step.forward_all(runner, self._read))
         scores = in_batch([_scores(call) for call in calls], self._input_ids.shape)
         self._check_anchor(scores, self._mask)
         value, stats = self._of_whole_batch(scores)
@@ -108,12 +117,12 @@ class BatchLoss:
     @torch.compiler.disable
     def backward(self, run: RunOptions, backward: step.Backward) -> Step:
         run = run._replace(with_routers=self._balancing_loss is not None)
-        return run_batch(self._model, self._batch, run, functools.partial(self._walk, backward=backward))
+        return run_batch(self._model, self.batch, run, functools.partial(self._walk, backward=backward))
 
     def _walk(self, runner: Runner, backward: step.Backward) -> Step:
         parts: list[tuple[Targets, TokenScores]] = []
         of_routers: list[Tensor] = []
-        lengths, device = self._batch.lengths, self._batch.device
+        lengths, device, (n_ranks, n_sequences) = self.batch.lengths, self.batch.device, self._share
 
         def loss_of(call: Finished) -> Tensor:
             if call.result is None:
@@ -122,7 +131,7 @@ class BatchLoss:
             if self._balancing_loss is None or not len(call.targets.sequences):
                 return _terms(call)
             each = routers.of_each(self._balancing_loss, call.routers, lengths[call.targets.sequences])
-            term = self._router_loss_coef * each.sum().to(device) / int(np.count_nonzero(lengths))
+            term = self._router_loss_coef * each.sum().to(device) * n_ranks / n_sequences
             of_routers.append(term.detach())
             return _terms(call) + term
 
@@ -137,7 +146,7 @@ class BatchLoss:
         return Step(sum(of_routers, loss), stats, scores, runner.work)
 
     def _read(self, readout: Readout, targets: Targets) -> tuple[Any, ...]:
-        offsets = to_device(np.append(0, targets.counts.cumsum()), self._batch.device)
+        offsets = to_device(np.append(0, targets.counts.cumsum()), self.batch.device)
         loss = mapped(self._summed, targets.take)._replace(cu_seqlens=offsets)
         value, scores = readout.policy_loss(targets.take(self._input_ids), self._scoring.mapped(targets.take), loss)
         return value, *scores
@@ -145,15 +154,15 @@ class BatchLoss:
     @functools.cached_property
     def _summed(self) -> LossOptions:
         """The options with which parts add up to the whole batch's loss, or to the sum of its terms."""
-        if self._loss.reduction == "none":
-            return self._loss._replace(reduction="token-sum")
-        if self._loss.normalizer is not None:
-            return self._loss
-        return self._loss._replace(normalizer=global_normalizer(self._mask, reduction=self._loss.reduction))
+        if self.loss.reduction == "none":
+            return self.loss._replace(reduction="token-sum", normalizer=1 / self._share.n_ranks)
+        if self.loss.normalizer is not None:
+            return self.loss
+        return self.loss._replace(normalizer=global_normalizer(self._mask, reduction=self.loss.reduction))
 
     def _of_whole_batch(self, scores: TokenScores, run_mask: Tensor | None = None) -> PolicyLoss:
         """Rollouts outside `run_mask` are in the normaliser alone."""
-        loss = self._loss if run_mask is None or self._loss.reduction == "none" else self._summed
+        loss = self.loss if run_mask is None or self.loss.reduction == "none" else self._summed
         mask = self._mask if run_mask is None else run_mask
         return loss_of_scores(scores, self._input_ids, mask, loss, self._scoring.backend)
 
@@ -165,7 +174,7 @@ class BatchLoss:
 
     def _check_anchor(self, scores: TokenScores, mask: Tensor) -> None:
         """Until one batch of this model has had enough tokens to tell."""
-        probe, old = Probe.of(self._model), self._loss.old_logprobs
+        probe, old = Probe.of(self._model), self.loss.old_logprobs
         if probe.has_aligned_anchor or old is None:
             return
         verdicts = Ranks.of(self._model).gather(_shift_that_fits(scores.logprobs.detach(), old.detach(), mask.bool()))

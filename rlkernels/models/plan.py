@@ -14,7 +14,7 @@ A trunk that is too short to be worth a call of its own is repeated in each call
 import bisect
 import itertools
 from collections.abc import Iterable, Iterator, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
@@ -25,6 +25,12 @@ _LARGEST_REPEATED_SHARE = 0.1
 # Padding makes attention read a mask, which about doubles its work. This many such pairs cost as much as a token.
 _MASKED_PAIRS_PER_TOKEN = 8192
 _NOTHING = np.zeros(0, np.int64)
+_Positions = TypeVar("_Positions", int, np.ndarray)
+
+
+def forward_cost(start: _Positions, end: _Positions) -> Any:
+    """Of a sequence's positions from `start` to `end`, with their attention, in tokens."""
+    return (end - start) * (1 + (start + end) / (2 * PAIRS_PER_TOKEN))
 
 
 class Call(NamedTuple):
@@ -55,6 +61,11 @@ class Call(NamedTuple):
     def n_tokens(self) -> int:
         return int((self.spans[:, 2] - self.spans[:, 1]).sum())
 
+    @property
+    def cost(self) -> float:
+        """Of its forward."""
+        return float(forward_cost(self.spans[:, 1], self.spans[:, 2]).sum())
+
 
 class Forest(NamedTuple):
     """Sequences in lexicographic order."""
@@ -64,6 +75,13 @@ class Forest(NamedTuple):
     shared: np.ndarray  # with the one before
     needs_graph: np.ndarray
 
+    def subset(self, places: np.ndarray) -> "Forest":
+        """The sequences at `places`, which ascend."""
+        shared = np.zeros(len(places), np.int64)
+        if len(places) > 1:
+            shared[1:] = np.minimum.reduceat(self.shared[: places[-1] + 1], places[:-1] + 1)
+        return Forest(self.sequences[places], self.lengths[places], shared, self.needs_graph[places])
+
     def sharing_outweighs(self, attention_slowdown: float) -> bool:
         """Whether the tree is faster than an unshared row, although its attention takes so many times as long."""
         lengths, shared = self.lengths.astype(float), self.shared.astype(float)
@@ -71,13 +89,14 @@ class Forest(NamedTuple):
         return bool(shared.sum() * PAIRS_PER_TOKEN + pairs > (pairs - repeated_pairs) * attention_slowdown)
 
 
-def plan_rows(forest: Forest, budget: float, call_cost: int, may_hold: bool) -> list[Call]:
+def plan_rows(forest: Forest, budget: float, call_cost: int, may_hold: bool, in_step: bool = False) -> list[Call]:
     """Calls on packed rows, such that no row and the trunks that it reads have more than `budget` tokens.
 
     `budget` must hold the longest sequence. `call_cost` is what a call costs by itself, in tokens. Unless `may_hold`,
-    every call is complete in itself, and repeats the prefixes that it needs.
+    every call is complete in itself, and repeats the prefixes that it needs. Ranks that run `in_step` wait least if all
+    their calls are alike, so for them a trunk is repeated wherever that adds little to its subtree.
     """
-    return _Planner(forest, budget, call_cost, may_hold).calls()
+    return _Planner(forest, budget, call_cost, may_hold, in_step).calls()
 
 
 def plan_padded(forest: Forest, budget: float, call_cost: float, multiple: int = 1) -> list[Call]:
@@ -117,8 +136,9 @@ class _Bundle(NamedTuple):
 
 
 class _Planner:
-    def __init__(self, forest: Forest, budget: float, call_cost: int, may_hold: bool) -> None:
+    def __init__(self, forest: Forest, budget: float, call_cost: int, may_hold: bool, in_step: bool) -> None:
         self._forest, self._budget, self._call_cost, self._may_hold = forest, budget, call_cost, may_hold
+        self._repeated_share = _LARGEST_REPEATED_SHARE if in_step else 0.0
         self._distinct_before = [0, *(forest.lengths - forest.shared).cumsum().tolist()]
         self._graphs_before = [0, *forest.needs_graph.cumsum().tolist()]
         self._repeats_left = _LARGEST_REPEATED_SHARE * self._distinct_before[-1]
@@ -166,7 +186,8 @@ class _Planner:
             branches = [branch._replace(with_graph=True) for branch in branches]
         bundles = [bundle._replace(n_tokens=bundle.n_tokens + trunk) for bundle in _packed(branches, room - trunk)]
         repeated = trunk * (len(bundles) + len(too_large) - 1)
-        if self._may_hold and (repeated > self._call_cost or repeated >= self._repeats_left):
+        cost_of_holding = max(self._call_cost, self._repeated_share * self._size(subtree))
+        if self._may_hold and (repeated > cost_of_holding or repeated >= self._repeats_left):
             return None
         self._repeats_left -= repeated
         return bundles, too_large
@@ -249,54 +270,3 @@ def _packed(bundles: Iterable[_Bundle], room: float) -> list[_Bundle]:
         bins[index] = bins[index]._replace(n_tokens=bins[index].n_tokens + n_tokens)
         bisect.insort(open_bins, (free - n_tokens, index))
     return bins
-
-
-class Outline(NamedTuple):
-    """What other ranks need to know of a call."""
-
-    with_graph: bool
-    depth: int
-    n_tokens: int
-
-    @classmethod
-    def of(cls, call: Call) -> "Outline":
-        return cls(call.with_graph, call.depth, call.n_tokens)
-
-
-def in_step(calls: Sequence[Call], outlines: Sequence[Sequence[Outline]]) -> list[Call]:
-    """This rank's plan, reordered and filled up with idle calls, so that all ranks run forwards and backwards together.
-
-    `outlines` has the plan of each rank. Calls that meet are of like size, since each waits for the slowest.
-    """
-    own = _nested([Outline.of(call) for call in calls])
-    merged, levels = [], [_slots([own, *map(_nested, outlines)])]
-    while levels:
-        if (slot := next(levels[-1], None)) is None:
-            levels.pop()
-            continue
-        with_graph, nodes = slot
-        merged.append(Call.idle(with_graph, len(levels) - 1) if nodes[0] is None else calls[nodes[0].place])
-        levels.append(_slots([[] if node is None else node.branches for node in nodes]))
-    return merged
-
-
-class _Node(NamedTuple):
-    place: int  # in its plan
-    outline: Outline
-    branches: list["_Node"]
-
-
-def _nested(outlines: Sequence[Outline]) -> list[_Node]:
-    levels: list[list[_Node]] = [[]]
-    for index, outline in enumerate(outlines):
-        del levels[outline.depth + 1 :]
-        levels[-1].append(_Node(index, outline, []))
-        levels.append(levels[-1][-1].branches)
-    return levels[0]
-
-
-def _slots(by_rank: list[list[_Node]]) -> Iterator[tuple[bool, tuple[_Node | None, ...]]]:
-    for with_graph in (False, True):
-        alike = ([node for node in nodes if node.outline.with_graph == with_graph] for nodes in by_rank)
-        ranked = (sorted(nodes, key=lambda node: (-len(node.branches), -node.outline.n_tokens)) for nodes in alike)
-        yield from ((with_graph, nodes) for nodes in itertools.zip_longest(*ranked))

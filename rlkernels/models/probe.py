@@ -122,7 +122,7 @@ class Probe:
         if known.altering_hooks and known.altering_hooks & attachments.hooks_on_logits(model):
             reason = "a hook changes its logits"
         reason = ranks.first(reason)
-        if reason is None and any(ranks.gather(key not in self._transforms)):
+        if reason is None and ranks.any(key not in self._transforms):
             reason = self._measure(model, ranks, device)
         if reason is None:
             transform = self._transforms[key]
@@ -136,7 +136,7 @@ class Probe:
     def _measure(self, model: nn.Module, ranks: Ranks, device: torch.device) -> str | None:
         """Returns the reason if it was stopped by something that may pass."""
         try:
-            with trials.unasked(model, device, without_noise=True), ranks.together(model):
+            with trials.unasked(model, device, without_noise=True), ranks.together():
                 self._transforms[_head_key(model)] = head.measure(model, self._tap, device)
         except Exception as error:
             return _passing_failure(error, ranks)
@@ -187,7 +187,7 @@ def _state(model: nn.Module, device: torch.device) -> int:
 
 def _passing_failure(error: Exception, ranks: Ranks) -> str:
     """Why a trial could not run this time. The error is raised instead if the real call could not succeed either."""
-    if isinstance(error, (torch.OutOfMemoryError, wrappers.NoLogits)) or not ranks.can_catch_up:
+    if isinstance(error, (torch.OutOfMemoryError, wrappers.NoLogits)) or ranks.sharding.is_out_of_step:
         raise error
     first_line = str(error).partition("\n")[0]
     return f"it failed on a sample ({type(error).__name__}: {first_line:.200})"

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from rlkernels.models import held, patches, rotary, routers, wrappers
+from rlkernels.models import held, patches, replicas, rotary, routers, wrappers
 from rlkernels.models.attention import Row
 from rlkernels.models.batch import Sequences, joined, to_device
 from rlkernels.models.head import Head, Reader, rows_at
@@ -80,7 +80,7 @@ class Runner:
             holder.clear()
 
     def forward(self, call: Call, read: Read, synchronised: bool = False, **overrides: Tensor) -> Finished:
-        """Only a `synchronised` call goes through DDP. `overrides` replace inputs of the model."""
+        """DDP reduces only after a `synchronised` call. `overrides` replace inputs of the model."""
         model, ranks, _, reader, guard, with_routers, _ = self.setup
         inputs, context, paths = self._lay_out(call)
         inputs |= overrides | ({"output_router_logits": True} if with_routers else {})
@@ -90,15 +90,16 @@ class Runner:
 
         def work(rows: Tensor, head: Head | None) -> tuple[Any, ...]:
             values, link = self._with_held(self._head_rows, call, rows, places, for_branches)
-            # Each rank of a sharded model must give the head a gradient in the same calls.
-            if call.is_trunk and not paths and not ranks.groups:
+            # A backward that reduces over ranks must give the head a gradient on each.
+            if call.is_trunk and not paths and not (ranks.groups or replicas.is_replicated(model)):
                 return (link,)
             on_device = repeats and (to_device(repeats[0], rows.device), to_device(repeats[1], rows.device))
             return link, *read(Readout(values, head, on_device), targets)
 
-        with _grad_mode(model, call.with_graph), ranks.together(model), guard(self), context:
+        replication = nullcontext() if synchronised else replicas.unsynchronised(model)
+        with _grad_mode(model, call.with_graph), ranks.together(), guard(self), context, replication:
             wanted = self._in_call(call, places, for_branches)
-            (link, *result), output = reader.call(wrappers.to_call(model, synchronised), inputs, wanted, work)
+            (link, *result), output = reader.call(wrappers.to_call(model), inputs, wanted, work)
             routed = None
             if with_routers and (outputs := routers.outputs_of(model, output, len(inputs["input_ids"]))) is not None:
                 places, for_branches = (

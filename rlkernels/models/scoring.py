@@ -1,6 +1,7 @@
 """Scores of a batch, and a step on a loss that the caller computes from them."""
 
 from collections.abc import Callable, Mapping
+from contextlib import nullcontext
 from typing import Any
 
 import numpy as np
@@ -8,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from rlkernels.backends.vocab_interface import IGNORED_ID
-from rlkernels.models import held, routers, step, wrappers
+from rlkernels.models import held, replicas, routers, step, wrappers
 from rlkernels.models.batch import Sequences, check_ids, read_batch, to_device
 from rlkernels.models.dispatch import RunOptions, run_batch, run_outside_a_plan
 from rlkernels.models.head import Head, Reader, rows_at
@@ -122,7 +123,8 @@ def read_positions(
         return read(Readout(rows, head))
 
     def call(reader: Reader) -> tuple[tuple[Any, ...], Any]:
-        return reader.call(wrappers.to_call(model, synchronised=torch.is_grad_enabled()), inputs, places, work)
+        with nullcontext() if torch.is_grad_enabled() else replicas.unsynchronised(model):
+            return reader.call(wrappers.to_call(model), inputs, places, work)
 
     result, output = run_outside_a_plan(model, ids.device, float32_head, call)
     if not router_loss:

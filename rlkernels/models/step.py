@@ -6,7 +6,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from rlkernels.models import wrappers
+from rlkernels.models import replicas
 from rlkernels.models.dispatch import PARTIAL
 from rlkernels.models.layouts import Contradiction
 from rlkernels.models.plan import Call
@@ -30,39 +30,40 @@ def walk(
     before_first: Callable[[], None] = lambda: None,
 ) -> None:
     """`loss_of` sees each sequence once, in the call that finishes it. `before_first` precedes any backward."""
-    wrappers.check_several_backwards(runner.setup.model)
-    trunks: list[Callable[[], Tensor | None]] = []
+    model, sharding = runner.setup.model, runner.setup.ranks.sharding
+    backward = sharding.backward if backward is Tensor.backward else backward
+    trunks: list[tuple[Tensor | None, Callable[[], None]]] = []
+    n_backwards_left = sum(call.with_graph for call in runner.calls)
 
     def loss_of_call(call: Call) -> Tensor | None:
-        finished = runner.forward(call, read, synchronised=call is runner.calls[-1])
+        finished = runner.forward(call, read)
         loss = finished.link + loss_of(finished)
         return loss if call.with_graph else None
 
-    def held(call: Call) -> Callable[[], Tensor | None]:
-        if runner.setup.ranks.keeps_graphs or not call.with_graph:
-            loss = loss_of_call(call)
-            return lambda: loss
-        runner.forward(call._replace(with_graph=False), read)
-        return lambda: loss_of_call(call)
+    def run_backward(loss: Tensor | None, resume: Callable[[], None] = lambda: None) -> None:
+        nonlocal n_backwards_left
+        if loss is None:
+            return
+        if not runner.changed_gradients:
+            before_first()
+        runner.changed_gradients = True
+        n_backwards_left -= 1
+        resume()
+        with torch.autocast(loss.device.type, enabled=False):
+            backward(loss if n_backwards_left else replicas.before_last_backward(model, loss))
 
-    def run_backward(loss: Tensor | None) -> None:
-        if loss is not None:
-            if not runner.changed_gradients:
-                before_first()
-            runner.changed_gradients = True
-            with torch.autocast(loss.device.type, enabled=False):
-                backward(loss)
-
+    replicas.begin_step(model)
     try:
         for call, following in zip(runner.calls, [*runner.calls[1:], Call.idle(False)], strict=True):
             if following.depth > call.depth:
-                trunks.append(held(call))
+                trunks.append((loss_of_call(call), sharding.set_aside()))
                 continue
             run_backward(loss_of_call(call))
             while len(trunks) > following.depth:
-                run_backward(trunks.pop()())
+                run_backward(*trunks.pop())
     except BaseException as error:
         trunks.clear()
+        sharding.abandon()
         if runner.changed_gradients and not isinstance(error, Contradiction):
             error.add_note(PARTIAL)
         traceback.clear_frames(error.__traceback__)  # their variables hold the graph

@@ -14,7 +14,8 @@ from rlkernels.models import patches, wrappers
 from rlkernels.models.attention import Row
 from rlkernels.models.batch import Sequences
 from rlkernels.models.layouts import Layout, Unsupported
-from rlkernels.models.plan import Call, Outline, in_step
+from rlkernels.models.lockstep import Outline, in_step, merge
+from rlkernels.models.plan import Call
 from rlkernels.models.run import Runner, Setup
 
 # The sample has a long sequence, a short one that branches off it, and a stranger that comes first in a packed row.
@@ -84,7 +85,7 @@ class Sample:
         finally:
             for hook in hooks:
                 hook.remove()
-        is_random = any(self._setup.ranks.gather(wrappers.random_state(devices) != before))
+        is_random = self._setup.ranks.any(wrappers.random_state(devices) != before)
         self._own = {} if is_random else own
         return is_random, tolerance
 
@@ -150,8 +151,8 @@ def compare_real_sequence(setup: Setup, batch: Sequences, calls: list[Call], tol
         sources[sequence] = scored[:: -max(1, -(-len(scored) // _COMPARED_POSITIONS))][::-1]
     logits = []
     for layout, chosen in ((setup.layout, in_place), (Layout.ALONE, alone)):
-        outlines = setup.ranks.gather([Outline.of(call) for call in chosen])
-        runner = Runner(setup._replace(layout=layout), batch._replace(sources=sources), in_step(chosen, outlines))
+        slots = merge(setup.ranks.gather([Outline.of(call) for call in chosen]))
+        runner = Runner(setup._replace(layout=layout), batch._replace(sources=sources), in_step(chosen, slots))
         logits.append(_logits(runner))
     agrees = sequence is None or _agree(logits[0][sequence], logits[1][sequence], tolerance)
     reason, at_best = _MISMATCH[min(setup.layout, Layout.PACKED)]
@@ -202,7 +203,7 @@ def _agree(logits: Tensor, own: Tensor, tolerance: float) -> bool:
 
 
 def _require(setup: Setup, holds: bool, reason: str, at_best: Layout = Layout.PADDED) -> None:
-    if not all(setup.ranks.gather(holds)):
+    if setup.ranks.any(not holds):
         raise Unsupported(reason, at_best)
 
 

@@ -7,7 +7,6 @@ from typing import Any
 import torch
 import transformers
 from torch import Tensor, nn
-from torch.nn.parallel import DistributedDataParallel
 
 _WITHOUT_EFFECT = {
     "num_items_in_batch": "its own loss is not used; model_policy_loss takes normalizer",
@@ -49,22 +48,9 @@ def around(model: nn.Module) -> Iterator[nn.Module]:
         yield module
 
 
-def is_replicated(model: nn.Module) -> bool:
-    return any(isinstance(wrapper, DistributedDataParallel) for wrapper in around(model))
-
-
-def to_call(model: nn.Module, synchronised: bool) -> nn.Module:
-    """Only the call whose backward comes last goes through DDP. Past it, a rank may make calls that others do not.
-
-    `nn.DataParallel` would cut a packed row's one batch entry from its positions, so its module runs alone.
-    """
-    skipped = nn.DataParallel if synchronised else (nn.DataParallel, DistributedDataParallel)
-    return next((wrapper.module for wrapper in around(model) if isinstance(wrapper, skipped)), model)
-
-
-def check_several_backwards(model: nn.Module) -> None:
-    if any(isinstance(wrapper, DistributedDataParallel) and wrapper.static_graph for wrapper in around(model)):
-        raise ValueError("DDP's static_graph cannot follow a step of several backwards; leave it False")
+def to_call(model: nn.Module) -> nn.Module:
+    """`nn.DataParallel` would cut a packed row's one batch entry from its positions, so its module runs alone."""
+    return next((wrapper.module for wrapper in around(model) if isinstance(wrapper, nn.DataParallel)), model)
 
 
 def recomputes_without_a_graph(model: nn.Module) -> bool:

@@ -5,7 +5,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from rlkernels.models.plan import Forest, Outline, in_step, plan_padded, plan_rows
+from rlkernels.models.lockstep import Outline, in_step, merge
+from rlkernels.models.plan import Forest, plan_padded, plan_rows
 from rlkernels.ops.tree.prefix_tree import sort_sequences
 
 RUNS = st.lists(st.tuples(st.integers(0, 2), st.integers(1, 12)), min_size=1, max_size=5)
@@ -27,10 +28,8 @@ def distinct(rollouts):
     return len({ids[:end] for ids, _ in rollouts for end in range(1, len(ids) + 1)})
 
 
-@given(ROLLOUTS, st.integers(0, 40), st.sampled_from([0, 4, 64]), st.booleans())
-def test_each_sequence_is_finished_once_on_its_own_path_within_the_budget(rollouts, slack, call_cost, may_hold):
-    budget, trunks, finished = longest(rollouts) + slack, [], []
-    calls = plan_rows(forest_of(rollouts), budget, call_cost, may_hold)
+def assert_each_is_finished_once_on_its_own_path(rollouts, calls, budget):
+    trunks, finished = [], []
     for call in calls:
         del trunks[call.depth :]
         assert len(trunks) == call.depth
@@ -50,6 +49,13 @@ def test_each_sequence_is_finished_once_on_its_own_path_within_the_budget(rollou
             assert call.spans[0, 1] == (trunks[-1].spans[0, 2] if trunks else 0)
             trunks.append(call)
     assert sorted(finished) == list(range(len(rollouts)))
+
+
+@given(ROLLOUTS, st.integers(0, 40), st.sampled_from([0, 4, 64]), st.booleans(), st.booleans())
+def test_a_plan_keeps_the_budget_and_repeats_little(rollouts, slack, call_cost, may_hold, is_in_step):
+    budget = longest(rollouts) + slack
+    calls = plan_rows(forest_of(rollouts), budget, call_cost, may_hold, is_in_step)
+    assert_each_is_finished_once_on_its_own_path(rollouts, calls, budget)
     if may_hold:
         assert sum(call.n_tokens for call in calls) <= 1.1 * distinct(rollouts)
         with_gradient = [rollout for rollout in rollouts if rollout[1]]
@@ -67,23 +73,25 @@ def test_padded_calls_cover_the_sequences_within_the_budget(rollouts, slack):
         assert {rollouts[sequence][1] for sequence in call.spans[:, 0]} == {call.with_graph}
 
 
-@given(st.lists(ROLLOUTS, min_size=2, max_size=4))
-def test_ranks_stay_in_step_and_keep_their_calls(by_rank):
+@given(st.lists(ROLLOUTS, min_size=2, max_size=4), st.booleans())
+def test_ranks_stay_in_step_and_keep_their_work(by_rank, may_cut):
     plans = [plan_rows(forest_of(rollouts), longest(rollouts), 0, may_hold=True) for rollouts in by_rank]
-    outlines = [[Outline.of(call) for call in plan] for plan in plans]
-    merged = [in_step(plan, outlines) for plan in plans]
+    slots = merge([[Outline.of(call) for call in plan] for plan in plans])
+    merged = [in_step(plan, slots, may_cut) for plan in plans]
     assert len({tuple((call.with_graph, call.depth) for call in calls) for calls in merged}) == 1
     assert all(any(len(call.spans) for call in together) for together in zip(*merged, strict=True))
+    for rollouts, plan, calls in zip(by_rank, plans, merged, strict=True):
+        working = [call for call in calls if len(call.spans)]
+        assert_each_is_finished_once_on_its_own_path(rollouts, working, longest(rollouts))
+        assert sum(call.n_tokens for call in calls) == sum(call.n_tokens for call in plan)
 
-    def with_trunks(calls):
-        chain = []
-        for call in calls:
-            chain[call.depth :] = [id(call)]
-            if len(call.spans):
-                yield tuple(chain)
 
-    for plan, calls in zip(plans, merged, strict=True):
-        assert sorted(with_trunks(calls)) == sorted(with_trunks(plan))
+def test_a_call_that_meets_a_trunk_is_cut_to_fill_the_time_of_its_branches():
+    by_rank = [[((0,) * 100 + (branch,) * 10, True) for branch in range(1, 1 + count)] for count in (8, 4)]
+    plans = [plan_rows(forest_of(rollouts), 140, 0, may_hold=True) for rollouts in by_rank]
+    slots = merge([[Outline.of(call) for call in plan] for plan in plans])
+    assert [call.n_tokens for call in in_step(plans[1], slots)] == [140, 0, 0]
+    assert [call.n_tokens for call in in_step(plans[1], slots, may_cut=True)] == [100, 0, 40]
 
 
 @pytest.mark.parametrize(("budget", "n_calls"), [(100 + 80, 1), (100 + 40, 3), (100 + 10, 9)])

@@ -1,0 +1,80 @@
+"""DeepSpeed, which reduces in every backward. Stage 3 also gathers the weights of each module as it runs."""
+
+import functools
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+from weakref import WeakKeyDictionary
+
+import torch
+from torch import Tensor, nn
+
+from rlkernels.models.sharding.base import Sharding
+from rlkernels.ops.distributed.collectives import Group
+
+_Event = tuple[int, bool]  # a module's index, and whether its forward starts or ends
+# Modules do not run in the order of their definition, so only a complete forward can tell what a failed one owes.
+_last_forward: WeakKeyDictionary[nn.Module, list[_Event]] = WeakKeyDictionary()
+
+
+class DeepSpeed(Sharding):
+    def __init__(self, model: nn.Module, engine: Any) -> None:
+        super().__init__(model)
+        self._engine = engine
+        self._hooked = [module for module in model.modules() if "ds_id" in vars(module)]
+
+    def groups(self) -> "list[Group | None]":
+        if self._engine is not None:
+            return [self._engine.seq_data_parallel_group]
+        return [vars(weight).get("ds_process_group") for weight in self.model.parameters()]
+
+    @contextmanager
+    def completing_forward(self) -> Iterator[None]:
+        events: list[_Event] = []
+        try:
+            with ExitStack() as hooks:
+                for index, module in enumerate(self._hooked):
+                    hooks.enter_context(module.register_forward_pre_hook(functools.partial(_note, events, index, True)))
+                    hooks.enter_context(module.register_forward_hook(functools.partial(_note, events, index, False)))
+                yield
+        except Exception:
+            if self._hooked and events[-1:] != [(0, False)]:
+                self._catch_up(events)
+            raise
+        _last_forward[self.model] = events
+
+    def _catch_up(self, events: list[_Event]) -> None:
+        """Runs DeepSpeed's hooks, on no tensors, for the rest of the modules."""
+        complete = _last_forward.get(self.model)
+        if complete is None or complete[: len(events)] != events:
+            self.is_out_of_step = True
+            return
+        for index, starts in complete[len(events) :]:
+            module = self._hooked[index]
+            hooks, arguments = (module._forward_pre_hooks, [()]) if starts else (module._forward_hooks, [(), ()])
+            for hook in hooks.values():
+                if getattr(hook, "__module__", "").startswith("deepspeed."):
+                    hook(module, *arguments)
+
+    def set_aside(self) -> Callable[[], None]:
+        """A module's weights are released when this count reaches 0 in the backward. Each forward starts it anew."""
+        counts = [(module, vars(module).get("ds_grads_remaining", 0)) for module in self._hooked]
+
+        def resume() -> None:
+            for module, count in counts:
+                vars(module)["ds_grads_remaining"] = count
+
+        return resume
+
+    def abandon(self) -> None:
+        for module in self._hooked:
+            vars(module).update(ds_grads_remaining=0, applied_pre_backward_ref_cnt=0)
+
+    def backward(self, loss: Tensor) -> None:
+        """The engine scales what passes through the model's logits, and the gradient of a fused head does not."""
+        (Tensor.backward if self._engine is None else self._engine.backward)(loss)
+
+
+@torch.compiler.disable
+def _note(events: list[_Event], index: int, starts: bool, *_: Any) -> None:
+    events.append((index, starts))
