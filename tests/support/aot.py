@@ -19,6 +19,7 @@ GPUS = {
     "sm_100": ("cuda", 100, 32),
     "gfx942": ("hip", "gfx942", 64),
 }
+_TARGETS = GPUS | {"sm_89": ("cuda", 89, 32)}  # for kernels that could outgrow its small shared memory
 
 
 class Launch(NamedTuple):
@@ -61,12 +62,12 @@ def compile_launches(scenario, gpu):
     driver = SimpleNamespace(
         get_current_device=lambda: gpu,
         get_current_stream=lambda device: 0,
-        get_current_target=lambda: GPUTarget(*GPUS[gpu]),
+        get_current_target=lambda: GPUTarget(*_TARGETS[gpu]),
     )
     triton.runtime.driver.set_active(driver)
     with (
         mock.patch.object(triton.JITFunction, "__getitem__", compile_only),
-        mock.patch.object(torch.version, "hip", "7.0" if GPUS[gpu][0] == "hip" else None),
+        mock.patch.object(torch.version, "hip", "7.0" if _TARGETS[gpu][0] == "hip" else None),
         mock.patch.object(backends, "select", lambda *_: backends.load("triton")),
     ):
         scenario()

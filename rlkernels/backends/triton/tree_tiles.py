@@ -65,12 +65,12 @@ class KernelTiles(NamedTuple):
     key_gradient: Tiles
 
 
-# By the bytes of an element, and then the widest head. No card has timed these: they are the largest tiles that keep
-# the sums in registers and fit the smallest shared memory, which is 99 KB on NVIDIA and 64 KB on AMD.
+# By the bytes of an element, and then the widest head. No card has timed these: they were chosen to keep the sums
+# in registers and to fit the smallest shared memory, which is 99 KB on NVIDIA and 64 KB on AMD.
 _NVIDIA_TILES = {
     2: {
         128: KernelTiles(Tiles(128, 64, 128, 8, 3), Tiles(128, 32, 128, 8, 3), Tiles(32, 128, 128, 8, 3)),
-        LARGEST_HEAD: KernelTiles(Tiles(64, 32, 256, 4, 2), Tiles(64, 16, 256, 4, 2), Tiles(32, 32, 256, 8, 2)),
+        LARGEST_HEAD: KernelTiles(Tiles(64, 32, 256, 8, 2), Tiles(32, 32, 256, 8, 2), Tiles(32, 32, 256, 8, 2)),
     },
     4: {
         64: KernelTiles(Tiles(64, 32, 64, 4, 1), Tiles(64, 32, 64, 4, 1), Tiles(32, 32, 64, 4, 1)),

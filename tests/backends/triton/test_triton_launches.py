@@ -22,6 +22,7 @@ from torch.utils._pytree import tree_leaves
 import rlkernels as rk
 from rlkernels import backends
 from rlkernels.backends.interface import REDUCTIONS, LossSpec, Tokens
+from rlkernels.backends.tree_interface import AttentionInputs, AttentionSpec
 from tests.support import steps
 from tests.support.stand_in_gpu import StandInGpu
 from tests.support.targets import HAS_GPU
@@ -82,7 +83,15 @@ def numbers_on_the_device(x, value):
     kernels.order_statistics([magnitudes], totals, numbers)
 
 
+def attention_numbers_on_the_device(x, value):
+    kernels, number = backends.load("triton"), x.old.new_empty((), dtype=torch.float64)
+    inputs = AttentionInputs._make(getattr(x, name) for name in AttentionInputs._fields)
+    spec = AttentionSpec(number, number, None)
+    kernels.tree_attention_backward(inputs, spec, kernels.tree_attention(inputs, spec), x.grad_attended)
+
+
 LAUNCHES = steps.LAUNCHES | {
+    attention_numbers_on_the_device: steps.LAUNCHES[steps.tree_attention],
     exact_math: Counter(_map_kernel=1),
     numbers_on_the_device: steps.LAUNCHES[steps.drift_stats]
     + Counter(_loss_kernel=1, _loss_totals_kernel=1, _mask_kernel=1),

@@ -5,8 +5,10 @@ from collections import Counter
 import pytest
 import torch
 
+import rlkernels as rk
 from tests.support.targets import REFERENCE, TRITON
-from tests.support.trees import make_states, random_row, row_of, run_tree
+from tests.support.tokens import assert_same_bits
+from tests.support.trees import differentiate, make_states, random_row, row_of, run_tree
 
 pytest.importorskip("triton")
 from rlkernels.backends.triton import tree as kernels
@@ -104,3 +106,14 @@ def test_wrong_links_neither_hang_the_walk_nor_lead_it_out_of_the_row(use_tiles,
     states["sinks"] = torch.zeros(1)  # so that a query which sees nothing has an output
     results = run_tree(TRITON, tree._replace(**wrong), states, window=window)
     assert all(x.isfinite().all() for x in results.values())
+
+
+def test_numbers_on_the_device_give_the_bits_of_floats():
+    """As under torch.compile."""
+    torch.compiler.reset()
+    tree = rk.PrefixTree._make(x.to(TRITON.device) for x in row_of((2, 5), (3, 4)))
+    states = {name: x.to(TRITON.device) for name, x in make_states(tree, 1, 1).items()}
+    compiled = torch.compile(rk.tree_attention, backend="aot_eager", fullgraph=True, dynamic=True)
+    options = {"scale": 0.3, "softcap": 1.7, "backend": "triton"}
+    results, expected = (differentiate(attend, tree, states, **options) for attend in (compiled, rk.tree_attention))
+    assert_same_bits(list(results.values()), list(expected.values()))
