@@ -6,6 +6,7 @@ import torch
 import rlkernels as rk
 from tests.support.targets import REFERENCE, TRITON
 from tests.support.tokens import assert_same_bits, make_batch, run_drift, run_loss, run_mask
+from tests.support.trees import differentiate, make_states, row_of, run_tree
 from tests.support.vocab import error, run_linear, run_plain_linear
 
 BLOCK = 1024
@@ -78,3 +79,42 @@ def test_many_quantiles_of_keys_that_are_spread_out_and_bunched_up(device):
     new[:, :3000] = old[:, :3000]
     tensors, levels = (new, old, advantages, mask), (0.0005, 0.3, 1 / 3, 0.9, 0.999, 1)
     assert run_drift(TRITON, *tensors, quantiles=levels) == run_drift(REFERENCE, *tensors, quantiles=levels)
+
+
+def each_sequence(query, key, value, tree, *, sinks, ancestors):
+    """torch's own attention. A shared node takes its output from the first sequence that has it."""
+    outputs, n_done = [], 0
+    for nodes in (row[row >= 0] for row in tree.nodes):
+        states = (x[nodes].transpose(0, 1)[None] for x in (query, key, value))
+        output = torch.nn.functional.scaled_dot_product_attention(*states, is_causal=True, enable_gqa=True)
+        outputs.append(output[0].transpose(0, 1)[nodes >= n_done])
+        n_done += len(outputs[-1])
+    return torch.cat(outputs)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32])
+@pytest.mark.parametrize(("width", "value_width"), [(64, 64), (128, 128), (192, 128), (256, 256), (512, 512)])
+def test_a_real_tree_is_as_close_to_float64_as_torch_and_keeps_its_bits(gpu, dtype, width, value_width):
+    """Each set of tiles that the kernels are compiled for."""
+    ids = torch.arange(4, device=gpu)[:, None] * (torch.arange(1500, device=gpu) >= 1111)
+    tree = rk.prefix_tree(ids)
+    states = {name: x.to(gpu) for name, x in make_states(tree, 8, 2, width, value_width, dtype).items()}
+    exact = differentiate(each_sequence, tree, {name: x.double() for name, x in states.items()})
+    plain = differentiate(each_sequence, tree, states)
+    ours, again = (differentiate(rk.tree_attention, tree, states) for _ in range(2))
+    for name, wanted in exact.items():
+        allowed = 2 * (plain[name] - wanted).norm() + 1e-6 * wanted.norm()
+        assert (ours[name] - wanted).norm() <= allowed, name
+        assert torch.equal(ours[name], again[name]), name
+
+
+def test_nodes_that_lie_beyond_a_32_bit_offset(device, need_gigabytes):
+    need_gigabytes(5)
+    tree = row_of((3, 3))
+    states = {name: x.to(device) for name, x in make_states(tree, 1, 1, dtype=torch.bfloat16).items()}
+    memory = torch.empty(2**31 + 16 * len(states), dtype=torch.bfloat16, device=device)
+    apart = {
+        name: memory.as_strided(x.shape, (2**30, 16, 1), 16 * index).copy_(x)
+        for index, (name, x) in enumerate(states.items())
+    }
+    assert_same_bits(*(list(run_tree(TRITON, tree, x).values()) for x in (apart, states)))
