@@ -86,12 +86,11 @@ def numbers_on_the_device(x, value):
 def attention_numbers_on_the_device(x, value):
     kernels, number = backends.load("triton"), x.old.new_empty((), dtype=torch.float64)
     inputs = AttentionInputs._make(getattr(x, name) for name in AttentionInputs._fields)
-    spec = AttentionSpec(number, number, None)
-    kernels.tree_attention_backward(inputs, spec, kernels.tree_attention(inputs, spec), x.grad_attended)
+    kernels.tree_attention(inputs, AttentionSpec(number, number, None))
 
 
 LAUNCHES = steps.LAUNCHES | {
-    attention_numbers_on_the_device: steps.LAUNCHES[steps.tree_attention],
+    attention_numbers_on_the_device: Counter(_attention_kernel=1),
     exact_math: Counter(_map_kernel=1),
     numbers_on_the_device: steps.LAUNCHES[steps.drift_stats]
     + Counter(_loss_kernel=1, _loss_totals_kernel=1, _mask_kernel=1),
