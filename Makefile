@@ -12,7 +12,7 @@ unexport PYTHONDONTWRITEBYTECODE
 export RLKERNELS_BUILD_CPP := 1
 
 .PHONY: demo lint test test-slow test-ops test-oldest test-newest test-oldest-hosts test-oldest-triton
-.PHONY: test-transformers-4 test-sanitizers test-clang test-aarch64 test-install bench gpu-report
+.PHONY: test-transformers-4 test-sanitizers test-clang test-aarch64 test-bfloat16 test-install bench gpu-report
 
 demo: $(VENV)/.package
 	$(BIN)/rlkernels audit
@@ -61,7 +61,7 @@ test-transformers-4: $(READY)
 
 # Each builds a copy of the checkout. On Debian, test-clang needs clang and libomp-dev, test-aarch64 needs
 # g++-aarch64-linux-gnu and qemu-user, and test-install needs git and 7 GB of disk.
-test-sanitizers test-clang test-aarch64 test-install: test-%: $(READY)
+test-sanitizers test-clang test-aarch64 test-bfloat16 test-install: test-%: $(READY)
 	$(BIN)/pytest --capture=no tests/release/check_$*.py $(ARGS)
 
 bench: $(READY)

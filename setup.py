@@ -10,13 +10,17 @@ import sys
 import tempfile
 from pathlib import Path
 
-from pybind11.setup_helpers import ParallelCompile, Pybind11Extension, build_ext
+from pybind11.setup_helpers import ParallelCompile, Pybind11Extension, build_ext, has_flag
 from setuptools import setup
 from setuptools.errors import CCompilerError, ExecError, OptionError, PlatformError
 
-X86_UNIT_FLAGS = {
-    "isa_avx2.cpp": ["-mavx2", "-mfma"],
-    "isa_avx512.cpp": ["-mavx512f", "-mavx512bw", "-mavx512dq", "-mavx512vl", "-mfma"],
+AVX512 = ["-mavx512f", "-mavx512bw", "-mavx512dq", "-mavx512vl", "-mfma"]
+X86_UNIT_FLAGS = {"isa_avx2.cpp": ["-mavx2", "-mfma"], "isa_avx512.cpp": AVX512}
+# Each is built only if the compiler knows its last flag.
+BFLOAT16_UNIT_FLAGS = {
+    "isa_avx512_bf16.cpp": [*AVX512, "-mavx512bf16"],
+    "isa_amx.cpp": [*AVX512, "-mamx-tile", "-mamx-bf16"],
+    "isa_neon_bf16.cpp": ["-march=armv8.2-a+bf16"],
 }
 # Apple's Clang ships no OpenMP; the kernels then run on the calling thread.
 OPENMP = [] if sys.platform == "darwin" else ["-fopenmp"]
@@ -70,14 +74,19 @@ class BuildWithUnitFlags(build_ext):
                 Path(self.get_ext_filename(module.name)).unlink(missing_ok=True)
             return
 
-        if not self.targets_x86():
-            module.sources = [source for source in module.sources if Path(source).name not in X86_UNIT_FLAGS]
+        units = dict(X86_UNIT_FLAGS) if (is_x86 := self.targets_x86()) else {}
+        for name, flags in BFLOAT16_UNIT_FLAGS.items():
+            if is_x86 != ("neon" in name) and has_flag(self.compiler, flags[-1]):
+                units[name] = flags
+                module.define_macros.append((f"RLK_HAS_{Path(name).stem.upper()}", None))
+        left_out = {*X86_UNIT_FLAGS, *BFLOAT16_UNIT_FLAGS} - units.keys()
+        module.sources = [source for source in module.sources if Path(source).name not in left_out]
         compile_unit = self.compiler._compile
         # `--debug` serves the sanitizers, with which -O3 compiles for many minutes.
         optimization = ["-O1", "-g1"] if self.debug else ["-O3"]
 
         def compile_with_flags(obj, source, extension, arguments, flags, preprocessor):
-            unit_flags = X86_UNIT_FLAGS.get(Path(source).name, [])
+            unit_flags = units.get(Path(source).name, [])
             compile_unit(obj, source, extension, arguments, [*flags, *optimization, *unit_flags], preprocessor)
 
         self.compiler._compile = compile_with_flags

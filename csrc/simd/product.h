@@ -1,48 +1,55 @@
-// Products of small float32 matrices, a block of the result in registers at a time.
+// Products of small matrices, a block of the result in registers at a time.
 #pragma once
 
-#include "simd/vector.h"
+#if defined(__aarch64__)
+#include <arm_neon.h>
+#endif
+
+#include "simd/matrix.h"
 
 namespace rlk::RLK_ISA {
 
-// Its elements are read one by one, so either stride may be the dense one.
-struct Elements {
-  const float* data;
-  int64_t row_stride, column_stride;
-};
+// The rows and the depth of a product are multiples of this.
+constexpr int kProductStep = kDepthPerWord;
 
-// Dense rows, which are read and written in whole registers.
-struct Matrix {
-  float* data;
-  int64_t pitch;
+// These products need nothing set up.
+struct ProductScope {};
 
-  RLK_INLINE float* operator[](int64_t row) const { return data + row * pitch; }
-  RLK_INLINE Matrix from(int64_t row, int64_t column = 0) const { return {(*this)[row] + column, pitch}; }
-  RLK_INLINE Elements elements() const { return {data, pitch, 1}; }
-  RLK_INLINE Elements transposed() const { return {data, 1, pitch}; }
-};
-
-// What becomes of the values that the result already holds. `Rescale` takes one factor a column.
-enum class Update { Assign, Add, Rescale };
-
-// The sums, one row of `b` and one element of `a` must fit 32 registers with AVX-512, and 16 without.
+// The sums, one row of `b` and one word of `a` must fit the registers: 32 with AVX-512 and NEON, and otherwise 16. For
+// NEON, GCC loads so far ahead that more than four rows would spill.
 constexpr int kProductRows = kLanes == 4 ? 4 : 6;
+#if defined(__aarch64__)
+constexpr int kProductRegisters = 4;
+#else
 constexpr int kProductRegisters = kLanes == 16 ? 4 : 2;
+#endif
+
+// Adds to each lane of `sum` the product of one word of `a` and that lane's word of `b`.
+RLK_INLINE Floats accumulate(const float* a, Floats b, Floats sum) {
+#if defined(RLK_BFLOAT16_PRODUCTS) && defined(__aarch64__)
+  return vbfdotq_lane_f32(sum, vreinterpretq_bf16_f32(b), vcreate_bf16(load<uint32_t>(a)), 0);
+#elif defined(RLK_BFLOAT16_PRODUCTS)
+  return _mm512_dpbf16_ps(sum, __m512bh(load<uint32_t>(a) + Words{}), __m512bh(b));
+#elif defined(__aarch64__)
+  return vfmaq_n_f32(sum, b, *a);
+#else
+  return multiply_add(splat(*a), b, sum);
+#endif
+}
 
 template <Update kUpdate, int kRows, int kRegisters>
 RLK_INLINE void multiply_block(Elements a, Matrix b, int depth, Matrix out, const float* factors) {
   Floats sums[kRows][kRegisters] = {};
   const float *left = a.data, *right = b.data;
 #pragma GCC unroll 2
-  for (int step = 0; step < depth; ++step, left += a.column_stride, right += b.pitch) {
+  for (int step = 0; step < depth; step += kDepthPerWord, left += a.column_stride, right += b.pitch) {
     Floats row[kRegisters];
 #pragma GCC unroll 4
     for (int r = 0; r < kRegisters; ++r) row[r] = load<Floats>(right + r * kLanes);
 #pragma GCC unroll 6
     for (int i = 0; i < kRows; ++i) {
-      const Floats element = splat(left[i * a.row_stride]);
 #pragma GCC unroll 4
-      for (int r = 0; r < kRegisters; ++r) sums[i][r] = multiply_add(element, row[r], sums[i][r]);
+      for (int r = 0; r < kRegisters; ++r) sums[i][r] = accumulate(left + i * a.row_stride, row[r], sums[i][r]);
     }
   }
 #pragma GCC unroll 6
@@ -69,11 +76,7 @@ void multiply_columns(Elements a, Matrix b, int rows, int depth, Matrix out, con
   }
 }
 
-struct Extents {
-  int rows, depth, columns;
-};
-
-// out[rows, columns] from a[rows, depth] · b[depth, columns]. The columns are rounded up to two registers.
+// The columns are rounded up to two registers.
 template <Update kUpdate>
 void multiply(Elements a, Matrix b, Extents size, Matrix out, const float* factors = nullptr) {
   for (int column = 0; column < size.columns; column += kProductRegisters * kLanes) {

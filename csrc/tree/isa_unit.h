@@ -6,6 +6,8 @@
 
 namespace rlk::RLK_ISA {
 
+struct KernelScope : FlushSubnormals, ProductScope {};
+
 const tree::Kernels kTreeKernels = {
     [](const Job& job, bool for_backward) {
       Arena arena{0};
@@ -13,12 +15,12 @@ const tree::Kernels kTreeKernels = {
       return int64_t(arena.next);
     },
     [](const Job& job, int kv_head, int64_t block, char* scratch) {
-      [[maybe_unused]] const FlushSubnormals flush{};
+      [[maybe_unused]] const KernelScope scope{};
       Arena arena{reinterpret_cast<uintptr_t>(scratch)};
       Forward(job, arena).run(kv_head, block);
     },
     [](const Job& job, const Gradients& gradients, int kv_head, int64_t block, Stripe keys, char* scratch) {
-      [[maybe_unused]] const FlushSubnormals flush{};
+      [[maybe_unused]] const KernelScope scope{};
       Arena arena{reinterpret_cast<uintptr_t>(scratch)};
       Backward(job, arena).run(gradients, kv_head, block, keys);
     },

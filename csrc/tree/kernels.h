@@ -65,4 +65,9 @@ namespace baseline { extern const tree::Kernels kTreeKernels; }
 namespace avx2 { extern const tree::Kernels kTreeKernels; }
 namespace avx512 { extern const tree::Kernels kTreeKernels; }
 
+// For bfloat16 alone. setup.py builds those that the compiler knows.
+namespace avx512_bf16 { extern const tree::Kernels kTreeKernels; }
+namespace amx { extern const tree::Kernels kTreeKernels; }
+namespace neon_bf16 { extern const tree::Kernels kTreeKernels; }
+
 }  // namespace rlk

@@ -1,8 +1,7 @@
 // Moves rows between the tensors, in any float format, and float32 matrices in a thread's scratch memory.
 #pragma once
 
-#include "simd/product.h"
-#include "simd/turn.h"
+#include "simd/operands.h"
 #include "tree/kernels.h"
 #include "vocab/formats.h"
 
@@ -10,21 +9,6 @@ namespace rlk::RLK_ISA {
 
 using tree::Gradients, tree::Job, tree::KeyStates, tree::States, tree::Stripe;
 using tree::kMostPanels, tree::kPanelRows, tree::kTileKeys;
-
-// Hands out scratch memory in order. From the address 0 it only measures.
-struct Arena {
-  uintptr_t next;
-
-  // Rows hold whole groups, and are an odd number of cache lines apart so that a column falls into every cache set.
-  Matrix matrix(int rows, int columns) {
-    constexpr int kLine = kCacheLine / sizeof(float);
-    const Matrix matrix{reinterpret_cast<float*>(next), round_up(columns) + kLine};
-    next += round_up(rows, kLine) * matrix.pitch * sizeof(float);
-    return matrix;
-  }
-
-  static int round_up(int count, int unit = 64) { return (count + unit - 1) / unit * unit; }
-};
 
 // A weight near 2⁻¹²⁶ makes subnormal products, each of which costs an x86 core a hundred cycles.
 class FlushSubnormals {
@@ -42,7 +26,7 @@ class FlushSubnormals {
 RLK_INLINE Floats plus(Floats a, Floats b) { return a + b; }
 RLK_INLINE Floats times(Floats a, Floats b) { return a * b; }
 RLK_INLINE void store_group(float* target, const Group& x) { Float32::write(target, x); }
-RLK_INLINE float sum_group(const Group& x) { return sum_lanes((part(x, 0) + part(x, 1)) + (part(x, 2) + part(x, 3))); }
+RLK_INLINE Floats sum_registers(const Group& x) { return (part(x, 0) + part(x, 1)) + (part(x, 2) + part(x, 3)); }
 
 RLK_INLINE char* address(const States& states, int64_t node, int64_t head) {
   return states.data + node * states.node_stride + head * states.head_stride;
@@ -63,8 +47,21 @@ RLK_INLINE void read_row(DType dtype, const char* row, int width, Visitor visit)
   });
 }
 
-inline void fetch_row(DType dtype, const char* row, int width, float gain, float* target) {
-  read_row(dtype, row, width, [&](int column, const Group& x) { store_group(target + column, each(times, x, gain)); });
+// A weight of 0 would not hide a NaN or an infinity from a product. So a row that holds one arrives as zeros, and its
+// fault is returned: NaN, or else 0. Added to the logits, a fault reaches just the pairs that the mask lets through.
+inline float fetch_row(DType dtype, const char* row, int width, float* target) {
+  Group faults{};
+  read_row(dtype, row, width, [&](int column, const Group& x) {
+    store_group(target + column, x);
+    faults = each(multiply_add, x, 0.0f, faults);
+  });
+  if (!any(sum_registers(faults) != 0.0f)) return 0.0f;
+  std::memset(target, 0, width * sizeof(float));
+  return kNaN;
+}
+
+inline void prefetch_row(const char* row, int bytes) {
+  for (int byte = 0; byte < bytes; byte += kCacheLine) prefetch(reinterpret_cast<uintptr_t>(row + byte));
 }
 
 inline float dot_row(DType dtype, const char* row, int width, const float* other) {
@@ -72,7 +69,7 @@ inline float dot_row(DType dtype, const char* row, int width, const float* other
   read_row(dtype, row, width, [&](int column, const Group& x) {
     sums = each(multiply_add, x, load_group(other + column), sums);
   });
-  return sum_group(sums);
+  return sum_lanes(sum_registers(sums));
 }
 
 inline void write_row(const float* source, int width, float gain, DType dtype, char* row) {
@@ -89,17 +86,6 @@ inline void write_row(const float* source, int width, float gain, DType dtype, c
 inline void add_row(const float* __restrict source, int width, float gain, char* row) {
   float* __restrict target = reinterpret_cast<float*>(row);
   for (int column = 0; column < width; ++column) target[column] += gain * source[column];
-}
-
-inline void clear(Matrix matrix, int rows) { std::memset(matrix.data, 0, rows * matrix.pitch * sizeof(float)); }
-
-// Both sizes are rounded up to four.
-inline void transpose(Matrix source, int rows, int columns, Matrix target) {
-  for (int row = 0; row < rows; row += 4) {
-    for (int column = 0; column < columns; column += 4) {
-      turn_square(source[row] + column, source.pitch, target[column] + row, target.pitch);
-    }
-  }
 }
 
 }  // namespace rlk::RLK_ISA

@@ -7,17 +7,19 @@ namespace rlk::RLK_ISA {
 
 struct Key {
   int32_t node, position, end;  // `end` is that of its subtree
+  float fault;  // of its key and its value
 };
 
 // Each lane of a product holds one row, so that a softmax needs no sum across lanes.
 struct Panel {
-  int n_rows;
+  int n_rows, n_columns;  // as columns of a product, the rows are rounded up to whole groups
   int32_t first_node, last_node, lowest_position, highest_position;
   int32_t nodes[kPanelRows], positions[kPanelRows], heads[kPanelRows];  // past `n_rows` the last row repeats
 
   void place(const Job& job, int kv_head, int64_t first_row) {
     const int64_t rows_left = int64_t(job.n_nodes) * job.group - first_row;
     n_rows = rows_left < kPanelRows ? rows_left : kPanelRows;
+    n_columns = round_up(n_rows, kGroup);
     int32_t node = first_node = first_row / job.group, member = first_row % job.group;
     lowest_position = highest_position = job.positions[node];
     for (int row = 0; row < kPanelRows; ++row) {
@@ -46,11 +48,11 @@ struct Panel {
     return x;
   }
 
-  // As `rows`, with zeros past the last one, and as `columns`.
-  void fetch(const Job& job, const States& states, int width, float gain, Matrix rows, Matrix columns) const {
-    for (int row = 0; row < n_rows; ++row) fetch_row(job.dtype, row_of(states, row), width, gain, rows[row]);
-    clear(rows.from(n_rows), kPanelRows - n_rows);
-    transpose(rows, kPanelRows, width, columns);
+  // As `rows`, with zeros past the last one, and as `columns`. Each row's fault is added to its entry of `faults`.
+  void fetch(const Job& job, const States& states, int width, Matrix rows, Matrix columns, float* faults) const {
+    for (int row = 0; row < n_rows; ++row) faults[row] += fetch_row(job.dtype, row_of(states, row), width, rows[row]);
+    clear(rows.from(n_rows), n_columns - n_rows);
+    transpose(rows, n_columns, round_up(width, kProductStep), columns);
   }
 };
 
@@ -66,7 +68,7 @@ struct QueryBlock {
   }
 };
 
-// Some of a tile's keys.
+// A run of a tile's keys, in whole steps of a product.
 struct KeySpan {
   int first, count;
 };
@@ -75,7 +77,7 @@ struct KeySpan {
 // else is visible: an earlier node whose subtree reaches into the block holds the block's first node too.
 class KeyTile {
  public:
-  int n_keys = 0;
+  int n_keys = 0, n_padded = 0;  // keys that no row sees fill the last step of a product
   Key keys[kTileKeys];
 
   KeyTile(const Job& job, const QueryBlock& block, Stripe stripe)
@@ -88,33 +90,54 @@ class KeyTile {
       const Key key = pop();
       if (is_in_a_window(key) && is_in_stripe(key)) keys[n_keys++] = key;
     }
+    n_padded = round_up(n_keys, kProductStep);
+    for (int i = n_keys; i < n_padded; ++i) keys[i] = {0, 0, 0, 0.0f};
     return n_keys > 0;
   }
 
-  KeySpan seen_by(const Panel& panel) const {
-    int first = 0, end = n_keys;
-    while (first < end && !panel.may_see(keys[first], job_.window)) ++first;
-    while (first < end && !panel.may_see(keys[end - 1], job_.window)) --end;
-    return {first, end - first};
-  }
-
-  void fetch(const KeyStates& states, int kv_head, int width, Matrix target) const {
-    for (int i = 0; i < n_keys; ++i) {
-      fetch_row(job_.dtype, address(job_, states, keys[i].node, kv_head), width, 1.0f, target[i]);
+  // Calls visit(span) for each run of keys that the panel sees. A short gap costs less than one more product.
+  template <class Visitor>
+  RLK_INLINE void for_each_span(const Panel& panel, Visitor visit) const {
+    constexpr int kShortGap = round_up(8, kProductStep);
+    for (int next = 0; next < n_keys;) {
+      if (!panel.may_see(keys[next++], job_.window)) continue;
+      const int first = (next - 1) / kProductStep * kProductStep;
+      for (int i = next; i < n_keys && i < next + kShortGap; ++i) {
+        if (panel.may_see(keys[i], job_.window)) next = i + 1;
+      }
+      next = round_up(next, kProductStep);
+      visit(KeySpan{first, next - first});
     }
   }
 
-  void add_to(const KeyStates& states, int kv_head, int width, Matrix source) const {
-    for (int i = 0; i < n_keys; ++i) add_row(source[i], width, 1.0f, address(job_, states, keys[i].node, kv_head));
+  void fetch(const KeyStates& states, int kv_head, int width, Matrix target) {
+    for_each_row(states, kv_head, width * size_of(job_.dtype), [&](int i, const char* row) {
+      keys[i].fault += fetch_row(job_.dtype, row, width, target[i]);
+    });
+    clear(target.from(n_keys), n_padded - n_keys);
+  }
+
+  void add_to(const KeyStates& sums, int kv_head, int width, float gain, Matrix source) const {
+    for_each_row(sums, kv_head, width * sizeof(float), [&](int i, char* row) { add_row(source[i], width, gain, row); });
   }
 
  private:
+  // The walk goes backwards and skips the other heads, which a core's own prefetcher does not follow.
+  template <class Visitor>
+  RLK_INLINE void for_each_row(const KeyStates& states, int kv_head, int bytes, Visitor visit) const {
+    constexpr int kAhead = 4;
+    for (int i = 0; i < n_keys; ++i) {
+      if (i + kAhead < n_keys) prefetch_row(address(job_, states, keys[i + kAhead].node, kv_head), bytes);
+      visit(i, address(job_, states, keys[i].node, kv_head));
+    }
+  }
+
   RLK_INLINE Key pop() {
     const int32_t node = next_--, n_ancestors = job_.n_ancestors;
-    if (node < 0) return {node, node + n_ancestors, int32_t(job_.ancestor_ends[node + n_ancestors])};
+    if (node < 0) return {node, node + n_ancestors, int32_t(job_.ancestor_ends[node + n_ancestors]), 0.0f};
     const int32_t position = job_.positions[node];
     if (node <= first_node_) next_ = job_.parents[node] >= 0 ? job_.parents[node] : position - 1 - n_ancestors;
-    return {node, position, int32_t(job_.subtree_ends[node])};
+    return {node, position, int32_t(job_.subtree_ends[node]), 0.0f};
   }
 
   // Up the path, a key has more and more of the block below it. The shallowest of those nodes looks back the furthest.
@@ -139,7 +162,7 @@ class KeyTile {
   int32_t next_, unread_, lowest_position_ = INT32_MAX;
 };
 
-// Queries are multiplied by this as they are fetched, so that a product is the logit, or the argument of its tanh.
-RLK_INLINE float query_gain(const Job& job) { return job.softcap ? job.scale / job.softcap : job.scale; }
+// Turns a product of a query and a key into their logit, or into the argument of its tanh.
+RLK_INLINE float product_gain(const Job& job) { return job.softcap ? job.scale / job.softcap : job.scale; }
 
 }  // namespace rlk::RLK_ISA

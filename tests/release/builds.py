@@ -60,7 +60,7 @@ def run_cpp_tests(copy, env=()):
     """Every test of the ops that runs on each instruction set, and the tests of bad input, threads and forks."""
     env = {"PYTHONPATH": str(copy), "OMP_NUM_THREADS": "1", **dict(env)}
     # Inductor and the float64 oracles of whole vocabularies take minutes, and reach no more of the module.
-    folders = ("objectives", "backends", "ops/tokens", "ops/head", "audit")
+    folders = ("objectives", "backends", "ops/tokens", "ops/head", "ops/tree", "audit")
     files = [path for folder in folders for path in sorted(copy.glob(f"tests/{folder}/test_*.py"))]
     files = [path for path in files if not re.search("compil|accuracy", path.name)]
     files.append(copy / "tests/release/test_concurrency.py")

@@ -17,6 +17,7 @@ TESTS = [
     "tests/backends/test_bit_for_bit.py::test_every_half_value_is_widened_and_every_tie_rounded_as_torch_does",
     "tests/ops/head/test_token_logprobs.py",
     "tests/ops/head/test_topk_divergence.py",
+    "tests/ops/tree/test_tree_attention.py",
 ]
 
 

@@ -40,15 +40,19 @@ def tree_attention_backward(
     grad_query, grad_key, grad_value = map(torch.zeros_like, states)
     upstream = grad_output.to(query).transpose(0, 1)
     delta = (upstream * forward.output.transpose(0, 1)).sum(2)
+    # A weight of 0 would not hide an operand that is not finite. The pairs that see it get a NaN in their weight.
+    finite_query, finite_key, finite_upstream = (x.nan_to_num(0, 0, 0) for x in (query, key, upstream))
+    logsumexp = logsumexp.where(delta.isfinite(), torch.nan)
     with torch.autocast(query.device.type, enabled=False):
         for rows, columns, visible in _blocks(inputs, spec.window):
             logits = _logits(query[:, rows], key[:, columns], spec)
             weights = (logits - logsumexp[:, rows, None]).exp().where(visible, 0)
             grad_logits = weights * (upstream[:, rows] @ value[:, columns].mT - delta[:, rows, None])
             slope = spec.scale if spec.softcap is None else spec.scale * (1 - (logits / spec.softcap) ** 2)
-            grad_query[:, rows] = (grad_logits * slope) @ key[:, columns]
-            grad_key[:, columns] += (grad_logits * slope).mT @ query[:, rows]
-            grad_value[:, columns] += weights.mT @ upstream[:, rows]
+            grad_products = (grad_logits * slope).where(visible, 0)
+            grad_query[:, rows] = grad_products @ finite_key[:, columns]
+            grad_key[:, columns] += grad_products.mT @ finite_query[:, rows]
+            grad_value[:, columns] += weights.mT @ finite_upstream[:, rows]
 
     n_ancestors, kv_heads, _ = inputs.ancestor_key.shape
     grad_key, grad_value = (x.unflatten(0, (kv_heads, -1)).sum(1) for x in (grad_key, grad_value))

@@ -41,8 +41,8 @@ def tree_attention(
     """Gives each node of a tree what causal attention gives it in its own sequence, as `[N, heads, Dv]`.
 
     The work is that of the pairs that see each other. No key is copied for a branch and no mask is stored. Sums are
-    taken in float32, and gradients have the same bits from run to run. A NaN or an infinity reaches the output of only
-    those nodes that see it. Under autocast, the inputs are cast as for torch's own attention.
+    taken in float32, and gradients have the same bits from run to run. A NaN or an infinity passes only between
+    nodes that see each other. Under autocast, the inputs are cast as for torch's own attention.
 
     Args:
         query: `[N, heads, D]` in float32, bfloat16 or float16, with D up to 512. float64 runs on the reference. Like
