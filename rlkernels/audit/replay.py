@@ -5,7 +5,7 @@ from pathlib import Path
 
 import torch
 
-from rlkernels.audit import cases, vocab_cases  # noqa: F401 (they fill CASES)
+from rlkernels.audit import cases, tree_cases, vocab_cases  # noqa: F401 (they fill CASES)
 from rlkernels.audit.batches import forced_batch, generated_batch, in_standard_form
 from rlkernels.audit.calls import Call, leaf
 from rlkernels.audit.forced_cases import FORCED_CASES
