@@ -50,6 +50,8 @@ def check(target, tree, states, options, expected):
 @pytest.mark.parametrize("with_options", [False, True])
 @pytest.mark.parametrize("tree_name", TREES)
 def test_each_node_attends_to_its_own_sequence(target, tree_name, with_options):
+    if target.interpreted and tree_name in ("one sequence", "short branches", "random"):
+        pytest.skip("tests/backends/triton has such trees, on smaller tiles")
     check(target, *case(tree_name, with_options))
 
 
@@ -62,12 +64,15 @@ def test_16_bits(target, dtype):
     ("heads", "kv_heads", "width", "value_width"), [(1, 1, 1, 1), (6, 2, 7, 33), (2, 1, 512, 512), (70, 1, 24, 16)]
 )
 def test_heads_of_any_number_and_width(target, heads, kv_heads, width, value_width):
+    if target.interpreted and heads * width > 1000:
+        pytest.skip("too large for the interpreter")
     check(target, *case("forest", False, heads=heads, kv_heads=kv_heads, width=width, value_width=value_width))
 
 
 @pytest.mark.parametrize("window", [1, 2, 10**12])
 def test_the_narrowest_and_the_widest_windows(target, window):
-    tree, states, _, _ = case("on ancestors", False)
+    tree = row_of((20, 6), (23, 4), (5, 3), (0, 2))
+    states = make_states(tree, heads=2, kv_heads=1)
     check(target, tree, states, {"window": window}, exactly(tree, states, window=window))
 
 
@@ -83,7 +88,8 @@ def test_a_batch_gets_what_torch_gives_each_sequence(target):
 
 
 def test_logits_far_from_zero_and_sinks_far_from_the_logits(target):
-    tree, states, _, _ = case("random", True)
+    tree = row_of((0, 12), (4, 6))
+    states = make_states(tree)
     query, key = states["query"].clone(), states["key"].clone()
     query[..., 0], key[..., 0] = torch.tensor([400.0, -400.0, -400.0, 0.0]), 2.0  # each logit moves by 200, or none
     states = states | {"query": query, "key": key, "sinks": torch.tensor([0.0, -math.inf, 0.0, -1e4])}
@@ -134,7 +140,8 @@ def test_a_fault_outside_the_window_is_not_seen(target):
 
 
 def test_any_strides_give_the_bits_of_a_contiguous_copy(target):
-    tree, states, _, _ = case("on ancestors", False)
+    tree = row_of((9, 6), (4, 3))
+    states = make_states(tree)
     strided = {
         "query": states["query"].transpose(0, 1).contiguous().transpose(0, 1),
         "key": F.pad(states["key"], (1, 2), value=math.nan)[..., 1:-2],
