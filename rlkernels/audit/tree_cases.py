@@ -16,7 +16,7 @@ from rlkernels.recording.batches import Batch
 
 _N_ANCESTORS = 100  # more than a tile of keys
 _CHAINS = (_N_ANCESTORS, 9), (104, 5), (60, 6), (0, 4)  # each has its first position and its length
-_HEADS, _KV_HEADS, _WIDTH, _VALUE_WIDTH = 4, 1, 32, 24
+_HEADS, _KV_HEADS, _WIDTH, _VALUE_WIDTH = 2, 1, 32, 24
 
 
 def _on_a_tree(

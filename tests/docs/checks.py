@@ -8,6 +8,7 @@ import tomllib
 from pathlib import Path
 
 import pytest
+import torch
 from packaging.requirements import Requirement
 
 import rlkernels as rk
@@ -78,6 +79,13 @@ def verl_keys(text):
     trainer_config([override for override in text.split() if not override.startswith("+")])  # + adds a key
 
 
+def tree_picture(text):
+    row, positions = (re.search(f"{label} +(.*)", text)[1].split() for label in ("the row", "positions"))
+    ids = torch.tensor([list(sequence) for sequence in (b"abcd", b"abe ", b"af  ")])
+    tree = rk.prefix_tree(ids, ids != ord(" "))
+    assert (row, positions) == (list(map(chr, tree.token_ids)), list(map(str, tree.positions.tolist())))
+
+
 # By the page, and the heading that the block stands under.
 CHECKS = {
     ("diagnostics.md", "Format, version 1"): run_folder,
@@ -85,6 +93,7 @@ CHECKS = {
     ("serving.md", "Canary"): canary_file,
     ("serving.md", "Hugging Face Inference Endpoints"): endpoint_requirements,
     ("training-example.md", "The environment"): claims_answer,
+    ("tree.md", "Prefix trees"): tree_picture,
     ("verl.md", "verl"): verl_keys,
     ("verl.md", "Anchor DPPO on the sampler"): verl_keys,
     ("verl.md", "Advantages from a critic"): verl_keys,
