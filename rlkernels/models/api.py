@@ -92,9 +92,9 @@ def model_logprobs(
         savings: False pads the batch, and gives every sequence a graph.
         scratch_bytes: bounds the head's tiles, as in `linear_logprobs`.
         backend: that of the head and the loss: `cpu`, `triton` or `reference`; by default the fastest for the device.
-        model_inputs: go to the model, such as `pixel_values`. With any of them the batch stays padded. One with an
-            entry for each token has the layout of `input_ids`. A name that the model does not know is an error, and so
-            is one that could have no effect, such as `output_hidden_states`.
+        model_inputs: go to the model, such as `pixel_values`, as its processor returns them for the whole batch.
+            One with an entry for each token has the layout of `input_ids`. A name that the model does not know is an
+            error, and so is one that could have no effect, such as `output_hidden_states`.
     """
     wrappers.check_keywords(model, model_inputs)
     options = ScoreOptions(temperature, entropy, extra_ids, support_ids, scratch_bytes, backend)

@@ -1,6 +1,5 @@
 """Checks a padded batch and reads it to the host, the one time that planning waits for the device."""
 
-import re
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
@@ -8,12 +7,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from rlkernels.models.inputs import FurtherInputs
 from rlkernels.ops.arguments import INDEX_DTYPES, REAL_DTYPES, check_tensor
 
 _LARGEST_ID = 2**31 - 1
 _OURS = ("inputs_embeds", "labels", "logits_to_keep", "past_key_values", "cache", "use_cache", "return_dict")
-# Inputs about images, sound or an encoder, whose sizes may equal the batch's by chance.
-_NOT_PER_TOKEN = re.compile(r"pixel|feature|encoder|aspect_ratio|_(position_ids|sizes|shapes|thw|embeds)$")
 
 
 class Sequences(NamedTuple):
@@ -25,55 +23,38 @@ class Sequences(NamedTuple):
     needs_gradient: np.ndarray
     width: int  # of the caller's batch
     device: torch.device
-    model_inputs: Mapping[str, Any]
+    further: FurtherInputs = FurtherInputs()
 
     @classmethod
     def of(cls, token_ids: list[np.ndarray], device: torch.device) -> "Sequences":
         """Every token but the first is scored."""
         columns = [np.arange(len(ids)) for ids in token_ids]
         wanted, width = np.ones(len(token_ids), bool), max(map(len, token_ids), default=0)
-        return cls(token_ids, columns, [each[:-1] for each in columns], wanted, width, device, {})
+        return cls(token_ids, columns, [each[:-1] for each in columns], wanted, width, device)
 
     @property
     def lengths(self) -> np.ndarray:
         return np.fromiter(map(len, self.token_ids), np.int64)
 
     def lengths_to_run(self, whole: bool) -> np.ndarray:
-        """A causal model need not see the last scored token, or what follows it."""
-        return (
-            self.lengths if whole else np.array([each[-1] + 1 if len(each) else 0 for each in self.sources], np.int64)
-        )
+        """A causal model need not see the last scored token, or what follows it. An image is never cut."""
+        if whole:
+            return self.lengths
+        lengths = np.array([each[-1] + 1 if len(each) else 0 for each in self.sources], np.int64)
+        for sequence, placements in enumerate(self.further.images.by_sequence if self.further.images else ()):
+            lengths[sequence] = max(
+                [lengths[sequence], *(end for start, end, _ in placements if start < lengths[sequence])]
+            )
+        return lengths
 
-    @property
-    def indivisible_inputs(self) -> list[str]:
-        """The further inputs, such as images, of which we cannot tell each sequence's part."""
-        return [name for name in self.model_inputs if not self._is_per_token(name)]
-
-    def further_inputs(self, sequences: np.ndarray, width: int) -> dict[str, Any]:
-        """For a call that pads `sequences` on the right. An input with one entry a token moves with the tokens."""
-        if not self.model_inputs:
-            return {}
+    def padded_columns(self, sequences: np.ndarray, width: int) -> np.ndarray:
+        """For a call that pads `sequences` on the right: the columns of their tokens, then those of their padding."""
         columns = np.zeros((len(sequences), width), np.int64)
         for row, sequence in zip(columns, sequences.tolist(), strict=True):
             real = self.columns[sequence]
             row[: len(real)] = real
             row[len(real) :] = np.resize(np.setdiff1d(np.arange(self.width), real), width - len(real))
-        places = to_device(sequences[:, None], self.device), to_device(columns, self.device)
-
-        def moved(name: str, value: Any) -> Any:
-            if not self._is_per_token(name):
-                return value
-            if name != "position_ids":
-                return value[places]
-            return value.expand(*value.shape[:-2], len(self.columns), self.width)[..., *places]  # axes come first
-
-        return {name: moved(name, value) for name, value in self.model_inputs.items()}
-
-    def _is_per_token(self, name: str) -> bool:
-        value = self.model_inputs[name]
-        if not isinstance(value, Tensor) or _NOT_PER_TOKEN.search(name):
-            return False
-        return name == "position_ids" or value.shape[:2] == (len(self.columns), self.width)
+        return columns
 
 
 def read_batch(
@@ -92,7 +73,6 @@ def read_batch(
         check_tensor("needs_gradient", needs_gradient, REAL_DTYPES, input_ids.device)
         if needs_gradient.shape != input_ids.shape[:1]:
             raise ValueError(f"needs_gradient must have the shape [{len(input_ids)}]; got {list(needs_gradient.shape)}")
-    model_inputs = {name: value for name, value in model_inputs.items() if value is not None}
     if ours := [name for name in _OURS if name in model_inputs]:
         raise TypeError(f"{ours[0]} cannot be passed on to the model: its whole sequences are scored from input_ids")
     # The copies queue up, and the host waits for the last one alone.
@@ -119,7 +99,7 @@ def read_batch(
         _check_positions(positions, ids.shape, columns)
     token_ids = [row[each] for row, each in zip(ids, columns, strict=True)]
     wanted = np.ones(len(ids), bool) if wanted is None else wanted
-    return Sequences(token_ids, columns, sources, wanted, ids.shape[1], input_ids.device, model_inputs)
+    return Sequences(token_ids, columns, sources, wanted, ids.shape[1], input_ids.device)
 
 
 def _check_positions(position_ids: Tensor, shape: tuple[int, ...], columns: list[np.ndarray]) -> None:

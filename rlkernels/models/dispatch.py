@@ -74,7 +74,8 @@ def run_batch(model: nn.Module, batch: Sequences, options: RunOptions, run: Call
     if options.with_graph:
         wrappers.check_checkpointing(model)
     with (model_probe := Probe.of(model)).lock:
-        known, seen = model_probe.capabilities(model, batch.device), set()
+        kind = frozenset().union(*Ranks.of(model).gather(batch.further.kind))
+        known, seen = model_probe.capabilities(model, batch.device, kind), set()
         while True:
             runner = None
             try:
@@ -125,19 +126,19 @@ class _Dispatch:
         self._model, self._batch, self._options, self._probe, self._known = model, batch, options, model_probe, known
         self._ranks = Ranks.of(model)
         self._needs_graph = np.full(len(batch.token_ids), options.with_graph)
-        if options.savings and not (options.with_routers or batch.indivisible_inputs):
+        if options.savings and not (options.with_routers or batch.further.indivisible):
             self._needs_graph &= batch.needs_gradient
         is_run = batch.lengths_to_run(whole=options.with_routers) > 0
         if not (options.score_all or options.with_routers):
             is_run &= batch.needs_gradient
-        self._sequences = np.flatnonzero(is_run | (bool(batch.indivisible_inputs) and is_run.any()))
+        self._sequences = np.flatnonzero(is_run | (bool(batch.further.indivisible) and is_run.any()))
         self._longest = int(batch.lengths[self._sequences].max(initial=0))
 
     def runner(self) -> Runner:
         model, batch, options, known, ranks = self._model, self._batch, self._options, self._known, self._ranks
         layout = self._layout()
         reader = self._probe.reader(model, ranks, known, batch.device)._replace(in_float32=options.float32_head)
-        is_rounded = layout == Layout.PADDED and batch.device.type == "cuda" and not batch.model_inputs
+        is_rounded = layout == Layout.PADDED and batch.device.type == "cuda" and not batch.further.kind
         multiple = _GPU_WIDTH_MULTIPLE if is_rounded else 1
         setup = Setup(model, ranks, layout, reader, known.guard, options.with_routers, multiple)
         calls = self._calls(setup, self._needs_graph)
@@ -173,8 +174,8 @@ class _Dispatch:
         limits = [Limit(wanted)]
         if not options.savings:
             limits.append(Limit(Layout.PADDED, "the savings are turned off"))
-        if batch.model_inputs:
-            limits.append(Limit(Layout.PADDED, f"the batch has further inputs ({', '.join(batch.model_inputs)})"))
+        if batch.further.unpackable:
+            limits.append(Limit(Layout.PADDED, f"the batch has further inputs ({', '.join(batch.further.unpackable)})"))
         if self._longest > (limit := rotary.longest_unscaled(self._model)):
             limits.append(
                 Limit(Layout.PADDED, f"its rotary embedding depends on a sequence's length beyond {limit} tokens")
@@ -186,10 +187,10 @@ class _Dispatch:
             limits.append(Limit(Layout.PACKED, f"its attention has chunks of {known.shortest_chunk} tokens"))
         layout, reason = lowest(*limits, tried)
 
-        if layout == Layout.ALONE and batch.indivisible_inputs and len(self._sequences) > 1:
+        if layout == Layout.ALONE and batch.further.indivisible and len(self._sequences) > 1:
             raise ValueError(
-                f"this model must run one sequence at a time, since {reason}; but we cannot tell which part of "
-                f"{batch.indivisible_inputs[0]} belongs to each. Pass one sequence in each call."
+                f"this model must run one sequence at a time, since {reason}; but we cannot divide "
+                f"{', '.join(batch.further.indivisible)} among the sequences. Pass one sequence in each call."
             )
         if layout == wanted:
             self._probe.log_once(logging.INFO, "scores each distinct token once, in a prefix tree")
@@ -206,11 +207,11 @@ class _Dispatch:
         if layout == Layout.ALONE:
             by_need = sorted(sequences.tolist(), key=needs_graph.__getitem__)
             return [Call.whole([sequence], lengths, bool(needs_graph[sequence])) for sequence in by_need]
-        if batch.indivisible_inputs:
+        if batch.further.indivisible:
             if len(sequences) * self._longest > budget:
                 raise ValueError(
                     f"max_tokens must be at least {len(sequences) * self._longest} for this batch, which runs in one "
-                    f"padded call: we cannot tell which part of {batch.indivisible_inputs[0]} belongs to each sequence"
+                    f"padded call: we cannot divide {', '.join(batch.further.indivisible)} among the sequences"
                 )
             return plan_padded(unshared, math.inf, math.inf)
         if layout == Layout.PADDED:
@@ -220,7 +221,8 @@ class _Dispatch:
 
         forest = unshared
         if layout >= Layout.SHARED:
-            order, shared = sort_sequences([batch.token_ids[each][: lengths[each]] for each in sequences])
+            keys = batch.further.sharing_keys(batch.token_ids, batch.columns)
+            order, shared = sort_sequences([keys[each][: lengths[each]] for each in sequences])
             forest = Forest(sequences[order], unshared.lengths[order], shared, unshared.needs_graph[order])
             if self._known.takes_varlen and not forest.sharing_outweighs(_TREE_KERNEL_SLOWDOWN):
                 forest = unshared
@@ -242,7 +244,7 @@ class _Dispatch:
         if used == Layout.SHARED and not any(call.spans[:, 1].any() for call in calls):
             used = Layout.PACKED
         is_own_forward = used == Layout.ALONE or (used == Layout.PADDED and all(len(call.spans) == 1 for call in calls))
-        if is_own_forward or batch.indivisible_inputs:
+        if is_own_forward or batch.further.indivisible:
             calls = []
         sizes = (self._longest, max(call.n_tokens for call in calls)) if calls else (0, 0)
         before = known.compared.get(used, (0, 0))

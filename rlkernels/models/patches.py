@@ -42,6 +42,15 @@ def on_row(causal_lm: Any, row: Row) -> Iterator[None]:
         raise Unsupported(attention.OWN_ATTENTION)
 
 
+@contextmanager
+def outside_the_row() -> Iterator[None]:
+    row, _this_thread.row = getattr(_this_thread, "row", None), None
+    try:
+        yield
+    finally:
+        _this_thread.row = row
+
+
 def _register(causal_lm: Any) -> None:
     functions = modeling_utils.ALL_ATTENTION_FUNCTIONS
     if not hasattr(functions, "get_interface"):

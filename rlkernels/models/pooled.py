@@ -1,6 +1,6 @@
 """`group=` of the functions on a whole model: each rank runs what a pool deals it, and gets its own results back.
 
-Images and other further inputs cannot be told apart by sequence. If any rank has some, all keep their own rollouts.
+A pool does not move images or other further inputs. If any rank has some, all keep their own rollouts.
 """
 
 import dataclasses
@@ -44,7 +44,7 @@ def scores_in_group(
 ) -> TokenScores:
     def check() -> tuple[Any, dict[str, object], bool]:
         batch = checked_batch(model, input_ids, attention_mask, mask, None, model_inputs, scoring)
-        return batch, _settings(scoring, run), bool(batch.model_inputs)
+        return batch, _settings(scoring, run), bool(batch.further.kind)
 
     batch, have_inputs = gather_checked(check, group)
     with torch.no_grad():
@@ -76,7 +76,7 @@ def step_in_group(
         run = run_options()
         own = BatchLoss(model, input_ids, attention_mask, mask, model_inputs, scoring, loss, router_loss_coef)
         settings = _settings(scoring, loss, run) | {"router_loss_coef": float(router_loss_coef)}
-        return (own, run), settings, (bool(own.batch.model_inputs), int(np.count_nonzero(own.batch.lengths)))
+        return (own, run), settings, (bool(own.batch.further.kind), int(np.count_nonzero(own.batch.lengths)))
 
     checked, by_rank = gather_checked(check, group)
     (own, run), (have_inputs, counts) = checked, zip(*by_rank, strict=True)

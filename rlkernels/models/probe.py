@@ -17,6 +17,7 @@ from rlkernels.models.ranks import Ranks
 from rlkernels.models.run import Runner, Setup
 
 _IS_RANDOM = "it draws random numbers, as dropout does"
+_SETTINGS_OF_PEFT, _NUMBERS = ("_active_adapter", "_disable_adapters"), (bool, int, float)
 _logger = logging.getLogger("rlkernels.integrations.transformers")
 _probes: WeakKeyDictionary[nn.Module, "Probe"] = WeakKeyDictionary()
 
@@ -68,7 +69,7 @@ class Probe:
         self.has_aligned_anchor = False
         self._name = name
         self._logged: set[str] = set()
-        self._by_state: dict[int, Capabilities] = {}
+        self._by_state: dict[tuple[int, frozenset[str]], Capabilities] = {}
         self._tap = head.HeadTap()
         self._transforms: dict[tuple[int, ...], head.Transform | str] = {}
 
@@ -77,8 +78,11 @@ class Probe:
             self._logged.add(message)
             _logger.log(level, "%s %s", self._name, message)
 
-    def capabilities(self, model: nn.Module, device: torch.device) -> Capabilities:
-        return self._by_state.setdefault(_state(model, device), Capabilities())
+    def capabilities(
+        self, model: nn.Module, device: torch.device, inputs: frozenset[str] = frozenset()
+    ) -> Capabilities:
+        """For batches with further `inputs` of these kinds."""
+        return self._by_state.setdefault((_state(model, device), inputs), Capabilities())
 
     def best_layout(
         self, model: nn.Module, ranks: Ranks, known: Capabilities, device: torch.device, wanted: Layout
@@ -180,8 +184,8 @@ def _state(model: nn.Module, device: torch.device) -> int:
     configs = {id(config): config for module in inner.modules() if (config := vars(module).get("config")) is not None}
     for holder in (*inner.modules(), *configs.values()):
         settings = getattr(holder, "__dict__", {})
-        state += type(holder), repr(settings.get("_active_adapter")), "forward" in settings
-        state += [name for name, value in settings.items() if type(value) in (bool, int, float) and value]
+        state += type(holder), repr([*map(settings.get, _SETTINGS_OF_PEFT)]), "forward" in settings
+        state += [name for name, value in settings.items() if type(value) in _NUMBERS and value and name[0] != "_"]
     return hash(tuple(state))
 
 

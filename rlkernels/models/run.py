@@ -8,10 +8,11 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from rlkernels.models import held, patches, replicas, rotary, routers, wrappers
+from rlkernels.models import held, images, patches, replicas, rotary, routers, wrappers
 from rlkernels.models.attention import Row
 from rlkernels.models.batch import Sequences, joined, to_device
 from rlkernels.models.head import Head, Reader, rows_at
+from rlkernels.models.inputs import gathered
 from rlkernels.models.layouts import Layout
 from rlkernels.models.plan import Call
 from rlkernels.models.ranks import Ranks
@@ -73,6 +74,7 @@ class Runner:
         self.changed_gradients = False
         self._path = held.HeldPath(max((call.spans[0, 2] for call in calls if call.is_trunk), default=0))
         self._head_rows, self._router_rows = held.HeldRows(), held.HeldRows()
+        self._blanks = _blank_images(setup, batch, calls)
 
     def release(self) -> None:
         """The traceback of an error would keep all this alive."""
@@ -97,7 +99,7 @@ class Runner:
             return link, *read(Readout(values, head, on_device), targets)
 
         replication = nullcontext() if synchronised else replicas.unsynchronised(model)
-        with _grad_mode(model, call.with_graph), ranks.together(), guard(self), context, replication:
+        with _grad_mode(model, call.with_graph), ranks.together(), guard(self), context, replication, self._with_blank(call):
             wanted = self._in_call(call, places, for_branches)
             (link, *result), output = reader.call(wrappers.to_call(model), inputs, wanted, work)
             routed = None
@@ -113,6 +115,10 @@ class Runner:
         given, run, with_gradient, n_calls = self.work
         self.work = Work(given, run + n_tokens, with_gradient + n_tokens * call.with_graph, n_calls + 1)
         return Finished(targets, tuple(result) or None, routed, link.to(self.batch.device))
+
+    def _with_blank(self, call: Call) -> AbstractContextManager[Any]:
+        blank = self._blanks.get(id(call.spans))
+        return nullcontext() if blank is None else images.with_blank(self.setup.model, blank)
 
     def _lay_out(self, call: Call) -> _Laid:
         model, device = self.setup.model, self.batch.device
@@ -134,7 +140,12 @@ class Runner:
         inputs = {"input_ids": to_device(ids, batch.device), "attention_mask": to_device(is_real, batch.device)}
         paths = {sequence: row * width + np.arange(end) for row, (sequence, _, end) in enumerate(call.spans.tolist())}
         context = rotary.each_by_its_own_length(model, lengths.tolist(), int(width))
-        return _Laid(inputs | batch.further_inputs(sequences, width), context, paths)
+        if (further := batch.further).per_token:
+            places = sequences[:, None], batch.padded_columns(sequences, width)
+            inputs |= gathered(further.per_token, *(to_device(each, batch.device) for each in places))
+        if further.images is not None:
+            inputs |= further.images.inputs(further.images.in_spans(call.spans))
+        return _Laid(inputs | dict(further.indivisible), context, paths)
 
     def _packed(self, call: Call) -> _Laid:
         spans = call.spans.tolist()
@@ -146,7 +157,19 @@ class Runner:
             if end == self.lengths[sequence] and not (call.is_trunk and index == 0):
                 paths[sequence] = path[:end].copy()
         self.last_row = row = Row(token_ids, positions, self._path, call.is_trunk)
-        return _Laid(row.inputs(self.batch.device), patches.on_row(wrappers.causal_lm(self.setup.model), row), paths)
+        inputs, further, order = row.inputs(self.batch.device), self.batch.further, []
+        if further.in_packed_rows:
+            columns = joined([self.batch.columns[sequence][start:end] for sequence, start, end in spans])
+            places = np.stack([call.spans[:, 0].repeat(call.spans[:, 2] - call.spans[:, 1]), columns])
+            inputs |= gathered(further.in_packed_rows, *to_device(places[:, None], self.batch.device))
+        if further.images is not None:
+            given = in_row = further.images.in_spans(call.spans)
+            order = list(range(len(given)))
+            if self.setup.layout >= Layout.SHARED:  # an image that follows different prefixes is still seen once
+                given = list(dict.fromkeys(in_row))
+                order = list(map(given.index, in_row))
+            inputs |= further.images.inputs(given)
+        return _Laid(inputs, _on_row(self.setup.model, row, order), paths)
 
     def _head_places(
         self, call: Call, paths: dict[int, np.ndarray]
@@ -182,6 +205,38 @@ class Runner:
             return held_rows.fill(rows, places, call.depth), rows.new_zeros((), dtype=torch.float32)
         link = held_rows.hold(call, for_branches, rows[len(places) :])
         return held_rows.fill(rows[: len(places)].clone(), places, call.depth), link
+
+
+def _blank_images(setup: Setup, batch: Sequences, calls: list[Call]) -> dict[int, images.Image]:
+    """By the id of its spans, a blank for each call that has no image and must still run the vision tower.
+
+    Sharded ranks gather the tower's weights together, and DDP waits for their gradients in the last backward.
+    """
+    model, ranks, further = setup.model, setup.ranks, batch.further
+    if not (ranks.groups or replicas.is_replicated(model)) or images.joining_module(model) is None:
+        return {}
+    own = [
+        further.images.any_in(call.spans) if further.images else bool(further.indivisible and len(call.spans))
+        for call in calls
+    ]
+    by_rank = ranks.gather((own, further.images and further.images.blank(model)))
+    if (blank := next((each for _, each in by_rank if each), None)) is None:
+        return {}
+    if ranks.groups:
+        needed = [any(together) for together in zip(*(each for each, _ in by_rank), strict=True)]
+    else:
+        last = next((call for call in calls[::-1] if call.with_graph and not call.depth), None)
+        needed = [call is last for call in calls]
+    return {id(call.spans): blank for call, has, needs in zip(calls, own, needed, strict=True) if needs and not has}
+
+
+@contextmanager
+def _on_row(model: nn.Module, row: Row, image_order: list[int]) -> Iterator[None]:
+    with (
+        patches.on_row(wrappers.causal_lm(model), row),
+        images.repeating(model, image_order) if image_order else nullcontext(),
+    ):
+        yield
 
 
 @contextmanager

@@ -13,6 +13,7 @@ from rlkernels.models import held, replicas, routers, step, wrappers
 from rlkernels.models.batch import Sequences, check_ids, read_batch, to_device
 from rlkernels.models.dispatch import RunOptions, run_batch, run_outside_a_plan
 from rlkernels.models.head import Head, Reader, rows_at
+from rlkernels.models.inputs import FurtherInputs
 from rlkernels.models.readout import Readout, ScoreOptions, Targets, detached, in_batch
 from rlkernels.models.run import Finished, Read, Runner, Work
 from rlkernels.results import TokenScores
@@ -31,7 +32,10 @@ def checked_batch(
     options: ScoreOptions,
     extra_name: str = "extra_ids",
 ) -> Sequences:
-    batch = read_batch(input_ids, attention_mask, mask, needs_gradient, model_inputs, wrappers.vocab_size(model))
+    given = {name: value for name, value in model_inputs.items() if value is not None}
+    batch = read_batch(input_ids, attention_mask, mask, needs_gradient, given, wrappers.vocab_size(model))
+    if given:
+        batch = batch._replace(further=FurtherInputs.of(model, given, input_ids, attention_mask, batch.token_ids))
     options.check(input_ids, extra_name)
     options.check_values(batch, wrappers.n_logits_at_most(model), extra_name)
     return batch

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from rlkernels.models import patches, wrappers
 from rlkernels.models.attention import Row
 from rlkernels.models.batch import Sequences
+from rlkernels.models.images import Images
 from rlkernels.models.layouts import Layout, Unsupported
 from rlkernels.models.lockstep import Outline, in_step, merge
 from rlkernels.models.plan import Call
@@ -142,7 +143,7 @@ class Sample:
 
 def compare_real_sequence(setup: Setup, batch: Sequences, calls: list[Call], tolerance: float) -> None:
     """Runs the sequence that the plan moves furthest in its place and alone. It needs `unasked`."""
-    sequence, in_place = _furthest_moved(calls, setup.layout)
+    sequence, in_place = _furthest_moved(calls, setup.layout, batch.further.images)
     alone = [] if sequence is None else [Call.whole([sequence], batch.lengths, with_graph=False)]
     # The last source decides how much of a sequence runs, and the others cost only time and memory here.
     sources = [each[-1:] for each in batch.sources]
@@ -159,8 +160,8 @@ def compare_real_sequence(setup: Setup, batch: Sequences, calls: list[Call], tol
     _require(setup, agrees, f"on a real batch, {reason}", at_best)
 
 
-def _furthest_moved(calls: list[Call], layout: Layout) -> tuple[int | None, list[Call]]:
-    """The sequence, and the calls that lead to it, without a graph. One behind a held trunk comes before any other."""
+def _furthest_moved(calls: list[Call], layout: Layout, images: Images | None) -> tuple[int | None, list[Call]]:
+    """The sequence, and the calls that lead to it, without a graph. One with an image or a held trunk comes first."""
     chain: list[Call] = []
     candidates = []
     for call in calls:
@@ -172,8 +173,10 @@ def _furthest_moved(calls: list[Call], layout: Layout) -> tuple[int | None, list
             distances = ends.max() - ends + np.arange(len(ends)) / len(ends)
         else:
             distances = np.abs((ends - starts).cumsum() - ends)
-        index = distances.argmax()
-        candidates.append(((call.depth > 0, distances[index], ends[index]), int(sequences[index]), chain.copy()))
+        has_image = np.array([images is not None and bool(images.by_sequence[each]) for each in sequences])
+        index = np.lexsort((distances, has_image))[-1]
+        rank = has_image[index], call.depth > 0, distances[index], ends[index]
+        candidates.append((rank, int(sequences[index]), chain.copy()))
     return max(candidates, key=lambda candidate: candidate[0])[1:] if candidates else (None, [])
 
 

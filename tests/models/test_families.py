@@ -1,13 +1,21 @@
-"""Every causal and vision-language family of the installed Transformers, built tiny: none may be silently wrong."""
+"""Families built tiny. Those that the manual names take the path that it gives, and no other is silently wrong."""
+
+import re
+from pathlib import Path
 
 import pytest
 import torch
 from transformers import CONFIG_MAPPING, AutoModelForCausalLM, AutoModelForImageTextToText
 from transformers.models.auto import modeling_auto
 
+import rlkernels as rk
+from rlkernels.integrations.transformers import model_policy_backward
+from rlkernels.models import dispatch
 from tests.models.support import (
     ROLLOUTS,
+    accumulated,
     assert_as_own_forward,
+    assert_near,
     gradient,
     own_logprobs,
     padded,
@@ -56,6 +64,17 @@ SPECIAL = {
     "mamba2": {"head_dim": 32},
 }
 NEED_SECTIONS = ("glm46v", "glm4v", "glm4v_moe", "glm_ocr", "glmga", "paddleocr_vl", "qwen2_5_vl", "qwen2_vl")
+# The last sequence is longer than the sample on which the layouts are tried.
+BATCH = padded([*ROLLOUTS[:4], ([5, 6, 7, 8], list(range(40, 64)))])
+# How a row of the manual's table starts, and what is logged for its families.
+PATHS = {"Every saving": "scores each distinct token once, in a prefix tree", "Padded": "scores a padded batch"}
+MANUAL = (Path(__file__).parents[2] / "docs/models.md").read_text()
+DOCUMENTED = [
+    (family, message)
+    for start, message in PATHS.items()
+    for row in re.findall(rf"^\| {start}.*", MANUAL, re.MULTILINE)
+    for family in re.findall(r"`(\w+)`", row)
+]
 compared = []
 
 
@@ -103,20 +122,47 @@ def build(auto, family):
     return model
 
 
+@pytest.fixture(autouse=True)
+def _short_trunks_are_held(monkeypatch):
+    monkeypatch.setattr(dispatch, "_CPU_CALL_COST", 1)
+
+
+def assert_step_as_each_alone(model, own_gradient):
+    model.zero_grad()
+    arguments = BATCH.input_ids, BATCH.attention_mask, None, -upstream(BATCH), BATCH.mask
+    step = model_policy_backward(model, *arguments, objective=rk.Reinforce(), reduction="token-sum", max_tokens=1)
+    assert_near(accumulated(model), own_gradient, 2e-4)
+    return step.work
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize(("family", "message"), DOCUMENTED, ids=[family for family, _ in DOCUMENTED])
+def test_the_path_that_the_manual_gives(family, message, said):
+    is_vision = family in modeling_auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES
+    model = build(AutoModelForImageTextToText if is_vision else AutoModelForCausalLM, family)
+    work = assert_step_as_each_alone(model, gradient(model, (own_logprobs(model, BATCH) * upstream(BATCH)).sum()))
+    assert said().startswith(f"{type(model).__name__} {message}")
+    assert "own logits" not in said()
+    assert (work.tokens_run == 4 + 6 + 1 + 23 + 3) == ("tree" in message)
+
+
+def test_the_manual_names_enough_families():
+    assert len(DOCUMENTED) >= 20
+
+
 @pytest.mark.slow
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize(("auto", "family"), FAMILIES)
 def test_as_its_own_forward(auto, family, said, record_property):
-    # The last sequence is longer than the sample on which the layouts are checked.
-    batch = padded([*ROLLOUTS[:4], ([5, 6, 7, 8], list(range(40, 64)))])
     try:
         model = build(auto, family)
-        own = gradient(model, (own_logprobs(model, batch) * upstream(batch)).sum())
+        own = gradient(model, (own_logprobs(model, BATCH) * upstream(BATCH)).sum())
     except Exception as error:
         pytest.skip(f"its own forward does not run at this size: {error!r:.100}")
     if not own.isfinite().all():
         pytest.skip("its own gradient is not finite at this size")
-    assert_as_own_forward(model, batch, tolerance=2e-4)
+    assert_as_own_forward(model, BATCH, tolerance=2e-4)
+    assert_step_as_each_alone(model, own)
     record_property("path", said())
     compared.append(family)
 

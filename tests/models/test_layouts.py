@@ -27,20 +27,8 @@ from tests.models.support import (
 MIXED = {"sliding_window": 3, "layer_types": ["sliding_attention", "full_attention"]}
 FAST = {
     "llama": {},
-    "qwen2": {"use_sliding_window": True, **MIXED},
-    "qwen3": {},
-    "qwen2_moe": {"shared_expert_intermediate_size": 8, **EXPERTS},
-    "qwen3_moe": EXPERTS,
     "mistral": {"sliding_window": 4},
-    "mixtral": EXPERTS,
-    "gemma": {},
     "gemma2": {"attn_logit_softcapping": 0.1, "final_logit_softcapping": 2.0, **MIXED},
-    "gemma3_text": MIXED,
-    "phi": {},
-    "phi3": {"sliding_window": 2},
-    "olmo": {},
-    "olmo2": {},
-    "olmo3": MIXED,
     "gpt2": NO_DROPOUT,
     "gpt_oss": EXPERTS | MIXED,
     "llama4_text": {"attention_chunk_size": 16, "intermediate_size_mlp": 8, **EXPERTS},
@@ -48,7 +36,7 @@ FAST = {
 
 
 @pytest.mark.parametrize("family", FAST)
-def test_common_families_run_each_distinct_token_once(family, said):
+def test_windows_softcaps_and_sinks_run_each_distinct_token_once(family, said):
     model = tiny_model(family, **FAST[family])
     assert_as_own_forward(model)
     assert calls_made(model) == TREE

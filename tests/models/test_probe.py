@@ -194,12 +194,14 @@ def test_first_calls_in_two_threads_leave_compilation_on():
     assert graphs
 
 
-def test_images_that_would_have_to_be_padded_against_the_models_nature_are_refused():
+def test_inputs_that_would_have_to_be_padded_against_the_models_nature_are_refused():
     model, batch = tiny_llava(), padded([([5, *[IMAGE] * 4], [8, 9]), ([*[IMAGE] * 4], [8])])
     own = model.model.language_model.norm.forward
     model.model.language_model.norm.forward = lambda states: own(states) + states.mean(1, keepdim=True)
+    pixels = torch.randn(2, 3, 8, 8)
+    assert_as_own_forward(model, batch, pixel_values=pixels, inputs_of=lambda row, _: {"pixel_values": pixels[[row]]})
     with pytest.raises(ValueError, match="must run one sequence at a time, since padding changes its logits"):
-        model_logprobs(model, *batch, pixel_values=torch.randn(2, 3, 8, 8))
+        model_logprobs(model, *batch, pixel_values=pixels, vision_feature_layer=-2)
 
 
 def test_lora_on_the_head_of_llava_onevision():
