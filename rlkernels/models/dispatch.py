@@ -164,7 +164,8 @@ class _Dispatch:
         merged = [lockstep.merge(outlines) for outlines in zip(*by_rank, strict=True)]
         call_cost = cost_of_a_call(self._batch.device, self._ranks)
         plan, slots = min(zip(plans, merged, strict=True), key=lambda choice: lockstep.duration(choice[1], call_cost))
-        return lockstep.in_step(plan, slots, may_cut=setup.layout == Layout.CARRIED)
+        may_cut = setup.layout == Layout.CARRIED and self._batch.further.images is None
+        return lockstep.in_step(plan, slots, may_cut)
 
     def _layout(self) -> Layout:
         batch, options, known = self._batch, self._options, self._known

@@ -99,7 +99,14 @@ class Runner:
             return link, *read(Readout(values, head, on_device), targets)
 
         replication = nullcontext() if synchronised else replicas.unsynchronised(model)
-        with _grad_mode(model, call.with_graph), ranks.together(), guard(self), context, replication, self._with_blank(call):
+        with (
+            _grad_mode(model, call.with_graph),
+            ranks.together(),
+            guard(self),
+            context,
+            replication,
+            self._with_blank(call),
+        ):
             wanted = self._in_call(call, places, for_branches)
             (link, *result), output = reader.call(wrappers.to_call(model), inputs, wanted, work)
             routed = None

@@ -13,12 +13,14 @@ import pytest
 import torch
 import torch.distributed as dist
 from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
-from torch.distributed.fsdp import MixedPrecision, MixedPrecisionPolicy
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import MixedPrecision, MixedPrecisionPolicy, fully_shard
 
 import rlkernels as rk
 from rlkernels.integrations.transformers import model_logprobs, model_policy_backward, model_policy_loss
 from rlkernels.models import dispatch, pool
 from rlkernels.models.api import Pool
+from tests.models import vision
 from tests.models.support import (
     EXPERTS,
     ROLLOUTS,
@@ -365,6 +367,32 @@ def further_inputs_keep_the_rollouts_with_their_owners():
     inputs = {"position_ids": batch.attention_mask.cumsum(1) - 1} if dist.get_rank() else {}
     assert_own_scores(step(model, SCATTERED, pooled=True, **inputs).scores.logprobs, plain, SCATTERED)
     assert_near(collected_gradient(model, plain), expected_gradient(plain, SCATTERED))
+
+
+def with_images(wrap, family, second_rank):
+    """The ranks have images in different calls."""
+    plain, model = vision.MODELS[family](), wrap(vision.MODELS[family]())
+    by_rank = [vision.Pictures(family, rollouts) for rollouts in (vision.ROLLOUTS[:3], second_rank)]
+    total = sum(own_logprobs(plain, each.batch, inputs_of=each.of_row).sum() for each in by_rank)
+    expected, own = gradient(plain, -total / 2), by_rank[dist.get_rank()]
+    arguments = *own.batch[:2], None, torch.ones(len(own.batch.mask)), own.batch.mask
+    model_policy_backward(
+        model, *arguments, objective=rk.Reinforce(), reduction="token-sum", max_tokens=1, **own.inputs
+    )
+    assert_near(collected_gradient(model, plain), expected, 1e-4)
+
+
+def with_sharded_tower(model):
+    for block in (*model.model.visual.blocks, *model.model.language_model.layers, model):
+        fully_shard(block, mesh=init_device_mesh("cpu", (2,)))
+    return model
+
+
+CASES |= {
+    "ddp with images": lambda: with_images(ddp, "qwen3_vl", vision.ROLLOUTS[3:]),
+    "fsdp2 with images": lambda: with_images(with_sharded_tower, "qwen3_vl", vision.ROLLOUTS[3:]),
+    "fsdp2 with images on one rank": lambda: with_images(with_sharded_tower, "qwen2_5_vl", ROLLOUTS),
+}
 
 
 @case
