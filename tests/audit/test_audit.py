@@ -48,7 +48,7 @@ def test_a_real_run_passes_from_the_command_line():
 
 def test_every_public_op_is_in_the_audit():
     """See `rlkernels.audit.registry.audited`."""
-    not_ops = {"RunRecorder"}
+    not_ops = {"RunRecorder", "prefix_tree"}  # they run no kernel
     ops = {name for name in rk.__all__ if inspect.isfunction(op := getattr(rk, name)) or hasattr(op, "update")}
     assert {case.op for case in registry.CASES} == ops - not_ops
 
