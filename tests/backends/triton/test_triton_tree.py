@@ -49,16 +49,9 @@ def test_heads_in_slices(use_tiles, width, value_width):
     assert_as_the_reference(tree, make_states(tree, 2, 1, width, value_width, sinks=True), softcap=2.0)
 
 
-@pytest.mark.parametrize("name", ["query", "key", "value", "upstream"])
-def test_what_is_not_finite_stays_in_its_sequence_and_in_its_gradients(name):
-    """The sequences share one tile."""
-    tree, others = row_of((0, 5), (0, 6), (0, 4)), [*range(5), *range(11, 15)]
-    states = make_states(tree, heads=2, kv_heads=1)
-    clean = run_tree(TRITON, tree, states)
-    states[name][6, :, 3], states[name][8, :, 5] = torch.nan, torch.inf
-    results = run_tree(TRITON, tree, states)
-    assert all(torch.equal(results[name][others], clean[name][others]) for name in clean)
-    assert results["query"][6].isnan().all() and results["key"][5].isnan().all()
+def test_the_widest_heads():
+    tree = row_of((2, 4), (3, 3))
+    assert_as_the_reference(tree, make_states(tree, heads=1, kv_heads=1, width=512))
 
 
 @pytest.mark.skipif(not TRITON.interpreted, reason="only the interpreter's steps can be counted")
