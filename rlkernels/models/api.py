@@ -319,7 +319,9 @@ def backward_of_batch(
 
 
 def reason_against_packing(model: nn.Module, device: torch.device) -> str | None:
-    """Why several sequences in one row would not each get their own result, or None if they would."""
+    """Why several sequences in one row of a host's own would not each get their own result, or None if they would."""
+    if patches.recurrent_families(wrappers.causal_lm(model)):
+        return "its recurrent or convolutional layers would run from one sequence into the next"
     layout, reason = dispatch.best_layout(model, device, Layout.PACKED)
     return reason if layout < Layout.PACKED else None
 

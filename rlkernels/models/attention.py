@@ -21,7 +21,9 @@ from rlkernels.ops.tree.tree_attention import tree_attention
 from rlkernels.ops.tree.varlen import has_varlen_attention, varlen_attention
 
 OWN_ATTENTION = "it does not leave its attention to Transformers' attention interface"
+RECURRENT_ROW = "rlkernels_row"  # the keyword of the forward that carries the row to recurrent layers
 _TENSORS_FOR_ANY_LAYOUT = ("position_ids", "cache_position", "s_aux")
+_OF_THE_WHOLE_ROW = ("position_ids", "cache_position", RECURRENT_ROW)
 # cuDNN would build and keep a plan for every length.
 _WITHOUT_CUDNN = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 
@@ -31,7 +33,7 @@ class _MaskWasRead(Unsupported, AttributeError):
 
 
 class Row:
-    """The tokens of one call in depth-first order, and what the model's attention has done with them."""
+    """The tokens of one call in depth-first order, and what the model's layers have done with them."""
 
     def __init__(self, token_ids: np.ndarray, positions: np.ndarray, path: HeldPath, is_trunk: bool) -> None:
         self.token_ids, self.positions, self.path, self.is_trunk = token_ids, positions, path, is_trunk
@@ -41,10 +43,19 @@ class Row:
         self.tree: Callable[[torch.device], PrefixTree] = functools.cache(
             functools.partial(tree_of_row, token_ids, positions)
         )
-        self.attended: set[nn.Module] = set()
+        self.entered: set[nn.Module] = set()
         self.shortest_chunk = float("inf")  # of attention that is confined to chunks
         self.takes_varlen = True
         self.is_first_pass = True  # and not that of a checkpoint
+        self.attention_inputs: list[Tensor] | None = None  # of each layer, if a trial asks for them
+
+    def enter(self, layer: nn.Module, *lengths: int) -> None:
+        """For each layer that mixes tokens, with the number of tokens in each of its inputs."""
+        if any(length != len(self.token_ids) for length in lengths):
+            raise Unsupported("it adds tokens of its own")
+        if self.is_trunk and self.is_first_pass and layer in self.entered:
+            raise Unsupported("it runs a layer more than once", Layout.SHARED)
+        self.entered.add(layer)
 
     def inputs(self, device: torch.device) -> dict[str, Tensor]:
         ids, positions = self.tree(device).token_ids[None], self.tree(device).positions[None]
@@ -98,11 +109,9 @@ def attend(
     for name, setting in keywords.items():
         if isinstance(setting, Tensor) and name not in _TENSORS_FOR_ANY_LAYOUT:
             raise Unsupported(f"its attention reads {name}")
-    if not query.shape[2] == key.shape[2] == len(row.token_ids):
-        raise Unsupported("it adds tokens of its own")
-    if row.is_trunk and row.is_first_pass and module in row.attended:
-        raise Unsupported("it runs a layer more than once", Layout.SHARED)
-    row.attended.add(module)
+    row.enter(module, query.shape[2], key.shape[2])
+    if row.attention_inputs is not None:
+        row.attention_inputs += query, key, value
     row.shortest_chunk = min(row.shortest_chunk, mask.chunk)
 
     if obstacle := _beyond_the_kernel(query, value, mask, keywords):
@@ -150,7 +159,7 @@ def _each_sequence(
     keywords: dict[str, Any],
 ) -> Tensor:
     lengths = np.diff(mask.row.offsets).tolist()
-    keywords = {name: setting for name, setting in keywords.items() if name not in ("position_ids", "cache_position")}
+    keywords = {name: setting for name, setting in keywords.items() if name not in _OF_THE_WHOLE_ROW}
     pieces = zip(*(states.split(lengths, 2) for states in (query, key, value)), strict=True)
     with sdpa_kernel(_WITHOUT_CUDNN):
         return torch.cat([own(module, *qkv, mask.of_length(qkv[0].shape[2]), **keywords)[0] for qkv in pieces], 1)

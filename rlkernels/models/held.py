@@ -15,6 +15,8 @@ from torch import Tensor
 from rlkernels.models.batch import to_device
 from rlkernels.models.plan import Call
 
+_ByPosition = dict[int, dict[Hashable, Tensor]]
+
 
 class HeldPath:
     """For each layer, its states at each position of the held trunks, which form one path from a root."""
@@ -22,6 +24,7 @@ class HeldPath:
     def __init__(self, capacity: int) -> None:
         self._capacity = capacity
         self._stacks: dict[Hashable, _Stack] = {}
+        self._trunks: list[tuple[Call, _ByPosition]] = []  # by depth
 
     def joined(self, name: Hashable, states: Tensor, start: int, is_trunk: bool) -> tuple[Tensor, Tensor]:
         """A row's `states`, which a trunk leaves here, and those of the `start` positions above the row."""
@@ -29,9 +32,42 @@ class HeldPath:
             self._stacks[name] = _Stack(states.new_empty((self._capacity, *states.shape[1:])))
         return _Join.apply(states, self._stacks[name], start, is_trunk)
 
+    def recurrent_states(self, call: Call) -> "HeldStates":
+        """Unlike keys, they are held only at the positions at which a branch leaves a trunk."""
+        earlier = self._trunks[call.depth :]
+        if call.is_trunk and (not earlier or earlier[0][0].spans is not call.spans):  # or it is being run again
+            self._trunks[call.depth :] = [(call, {position: {} for position in call.exits})]
+        trunks = self._trunks[: call.depth + call.is_trunk]
+        return HeldStates({position: each for _, held in trunks for position, each in held.items()}, call.exits)
+
     def clear(self) -> None:
+        for _, by_position in self._trunks:
+            for states in by_position.values():
+                states.clear()
         for stack in self._stacks.values():
             vars(stack).clear()
+
+
+class HeldStates(NamedTuple):
+    """What one call sees of the held states of recurrent layers. A state's position counts the tokens before it."""
+
+    by_position: _ByPosition
+    exits: list[int]  # the positions at which this call leaves some
+
+    def at(self, position: int, name: Hashable, is_trained: bool) -> Tensor:
+        """A frozen layer's state gets no gradient, which would cost that layer a backward."""
+        leaf = self.by_position[position][name]
+        return leaf if is_trained else leaf.detach()
+
+    def leave(self, name: Hashable, states: list[Tensor], output: Tensor) -> Tensor:
+        """Returns the layer's output. Its backward gives `states` what the branches have left for them."""
+        links = []
+        for position, state in zip(self.exits, states, strict=True):
+            if name not in self.by_position[position]:
+                self.by_position[position][name] = _leaf(state)
+            if state.requires_grad:
+                links.append(_Link.apply(state, self.by_position[position][name]))
+        return output + torch.stack(links).sum() if links else output
 
 
 class _Stack:
@@ -72,8 +108,7 @@ class HeldRows:
         """Returns a zero to add to the trunk's loss. Its backward gives `rows` what the branches have left for them."""
         earlier = self._by_depth[trunk.depth :]
         if not earlier or earlier[0].trunk.spans is not trunk.spans:  # or it is being run again
-            leaf = rows.detach().to(_for_sums(rows.dtype), copy=True).requires_grad_()
-            self._by_depth[trunk.depth :] = [_Rows(trunk, positions, leaf)]
+            self._by_depth[trunk.depth :] = [_Rows(trunk, positions, _leaf(rows))]
         return _Link.apply(rows, self._by_depth[trunk.depth].leaf)
 
     def fill(self, rows: Tensor, places: np.ndarray, depth: int) -> Tensor:
@@ -110,6 +145,10 @@ class _Link(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
         from_branches = None if ctx.leaf is None else ctx.leaf.grad
         return (grad.new_zeros(ctx.shape) if from_branches is None else from_branches).to(ctx.dtype), None
+
+
+def _leaf(values: Tensor) -> Tensor:
+    return values.detach().to(_for_sums(values.dtype), copy=True).requires_grad_()
 
 
 def _for_sums(dtype: torch.dtype) -> torch.dtype:

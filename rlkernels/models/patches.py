@@ -3,11 +3,13 @@
 For the rest of the process, the mask builder and the attention function of a model's `attn_implementation` are
 registered again, inside a wrapper. Under `eager`, which has no entry, the family's `eager_attention_forward` is
 wrapped. The model's setting stays as it is, so it holds for other threads and when a checkpointed layer runs again.
+The family's functions for recurrent and convolutional layers are wrapped in the same way.
 
 For one call, the `forward` of the head or of a rotary embedding is replaced, and settings of modules are overridden.
 """
 
 import functools
+import itertools
 import sys
 import threading
 from collections.abc import Callable, Iterable, Iterator
@@ -18,9 +20,10 @@ import torch
 from torch import nn
 from transformers import modeling_utils
 
-from rlkernels.models import attention
-from rlkernels.models.attention import Row, RowMask
+from rlkernels.models import attention, recurrent
+from rlkernels.models.attention import RECURRENT_ROW, Row, RowMask
 from rlkernels.models.layouts import Unsupported
+from rlkernels.models.plan import Call
 
 # Transformers hands a mask builder none of the forward's keywords.
 _this_thread = threading.local()
@@ -38,7 +41,7 @@ def on_row(causal_lm: Any, row: Row) -> Iterator[None]:
     finally:
         del _this_thread.row
         row.is_first_pass = False
-    if not row.attended:
+    if not row.entered:
         raise Unsupported(attention.OWN_ATTENTION)
 
 
@@ -49,6 +52,30 @@ def outside_the_row() -> Iterator[None]:
         yield
     finally:
         _this_thread.row = row
+
+
+def recurrent_inputs(causal_lm: Any, row: Row, call: Call) -> dict[str, Any]:
+    """The further keyword of a call on the row, which only a model with recurrent or convolutional layers gets."""
+    if not (families := recurrent_families(causal_lm)):
+        return {}
+    with _registering:
+        for family, name in itertools.product(families, recurrent.ON_A_ROW):
+            if name in family and not _is_wrapped(family[name]):
+                family[name] = functools.partial(recurrent.follow_row, name, family[name])
+    return {RECURRENT_ROW: recurrent.RecurrentRow(row, row.path.recurrent_states(call))}
+
+
+def recurrent_families(causal_lm: Any) -> list[dict[str, Any]]:
+    """Every such layer that we know has a convolution. Some members of these families have none."""
+    if not any(isinstance(module, nn.Conv1d) for module in causal_lm.modules()):
+        return []
+    return [family for family in _families(causal_lm) if recurrent.CONVOLUTION in family]
+
+
+def _families(causal_lm: Any) -> list[dict[str, Any]]:
+    """The globals of each file that defines a part of the model."""
+    names = {kind.__module__ for own in set(map(type, causal_lm.modules())) for kind in own.__mro__}
+    return [vars(sys.modules[name]) for name in names if name in sys.modules]
 
 
 def _register(causal_lm: Any) -> None:
@@ -62,14 +89,13 @@ def _register(causal_lm: Any) -> None:
         if name in registry and not _is_wrapped(registry[name]):
             registry.register(name, functools.partial(wrapper, registry[name]))
     if name not in functions:
-        kinds = {kind for module in causal_lm.modules() for kind in type(module).__mro__}
-        for family in (vars(sys.modules[kind.__module__]) for kind in kinds if kind.__module__ in sys.modules):
+        for family in _families(causal_lm):
             if (eager := family.get("eager_attention_forward")) and not _is_wrapped(eager):
                 family["eager_attention_forward"] = functools.partial(_attend, eager)
 
 
 def _is_wrapped(function: Callable[..., Any]) -> bool:
-    return getattr(function, "func", None) in (_build_mask, _attend)
+    return getattr(function, "func", None) in (_build_mask, _attend, recurrent.follow_row)
 
 
 def _build_mask(build: Callable[..., Any], *args: Any, **request: Any) -> Any:

@@ -42,6 +42,7 @@ class Call(NamedTuple):
     with_graph: bool
     depth: int = 0  # how many trunks are held while it runs
     continued: np.ndarray = _NOTHING  # of a trunk: the sequences that later calls go on with
+    forks: np.ndarray = _NOTHING  # of a trunk: the first positions of those branches that leave it before its end
 
     @classmethod
     def idle(cls, with_graph: bool, depth: int = 0) -> "Call":
@@ -56,6 +57,11 @@ class Call(NamedTuple):
     @property
     def is_trunk(self) -> bool:
         return len(self.continued) > 0
+
+    @property
+    def exits(self) -> list[int]:
+        """The positions at which later calls may leave it."""
+        return np.union1d(self.forks, self.spans[0, 2]).tolist() if self.is_trunk else []
 
     @property
     def n_tokens(self) -> int:
@@ -215,7 +221,8 @@ class _Planner:
         spans = [(sequences[last.high - 1], subtree.start, fork)]
         spans += [(sequences[low], lengths[low], lengths[low]) for low, _, _ in ended]
         continued = np.concatenate([sequences[low:high] for low, high, _ in branches])
-        return Call(np.array(spans, np.int64), bool(self._n_graphs(subtree)), depth, continued), branches
+        forks = np.array([branch.start for branch in branches if branch.start < fork], np.int64)
+        return Call(np.array(spans, np.int64), bool(self._n_graphs(subtree)), depth, continued, forks), branches
 
     def _spans(self, subtrees: list[_Subtree]) -> np.ndarray:
         """Those that leave the held path last come first, which keeps the row in depth-first order."""

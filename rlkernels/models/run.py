@@ -165,6 +165,7 @@ class Runner:
                 paths[sequence] = path[:end].copy()
         self.last_row = row = Row(token_ids, positions, self._path, call.is_trunk)
         inputs, further, order = row.inputs(self.batch.device), self.batch.further, []
+        inputs |= patches.recurrent_inputs(wrappers.causal_lm(self.setup.model), row, call)
         if further.in_packed_rows:
             columns = joined([self.batch.columns[sequence][start:end] for sequence, start, end in spans])
             places = np.stack([call.spans[:, 0].repeat(call.spans[:, 2] - call.spans[:, 1]), columns])

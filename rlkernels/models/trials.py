@@ -3,7 +3,7 @@
 import math
 import threading
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 import numpy as np
@@ -97,13 +97,13 @@ class Sample:
         if layout == Layout.PADDED:
             logits = self._run(layout, [self._whole(layout, _LONG, _SHORT)])
         elif layout == Layout.PACKED:
-            logits = self._packed()
+            logits = self._packed(tolerance)
         else:
             logits = self._run(layout, self._sharing(layout))
         agrees = all(_agree(logits[sequence], own, tolerance) for sequence, own in self._own.items())
         _require(self._setup, agrees, *_MISMATCH[layout])
 
-    def _packed(self) -> dict[int, Tensor]:
+    def _packed(self, tolerance: float) -> dict[int, Tensor]:
         """A tolerance that suits half precision would let a small leak pass, so these two tests are exact."""
         call, thread = self._whole(Layout.PACKED, _STRANGER, _LONG, _SHORT), threading.get_ident()
 
@@ -114,13 +114,28 @@ class Sample:
         with wrappers.causal_lm(self._setup.model).get_input_embeddings().register_forward_hook(poison):
             logits = self._run(Layout.PACKED, [call])
             is_sealed = not (logits[_LONG].isnan().any() or logits[_SHORT].isnan().any())
-            _require(
-                self._setup, is_sealed, "it mixes tokens outside attention, as recurrent and convolutional layers do"
-            )
+            _require(self._setup, is_sealed, "it mixes tokens outside attention, in a way that we do not know")
             in_row_order = torch.arange(call.n_tokens, device=self._batch.device)[None]
             moved = self._run(Layout.PACKED, [call], position_ids=in_row_order)
-        _require(self._setup, not torch.equal(moved[_SHORT], logits[_SHORT]), "it does not read position_ids")
+        if self._setup.ranks.any(torch.equal(moved[_SHORT], logits[_SHORT])):
+            _require(self._setup, self._encodes_no_place(tolerance), "it does not read position_ids")
         return logits
+
+    def _encodes_no_place(self, tolerance: float) -> bool:
+        """Whether a sequence's first token gets the same queries, keys and values at two places in the row.
+
+        They show a positional encoding at its full size, of which the logits may keep less than their rounding.
+        """
+        call, seen = self._whole(Layout.PACKED, _STRANGER, _LONG, _STRANGER), list[Tensor]()
+
+        def guard(runner: Runner) -> AbstractContextManager[Any]:
+            assert runner.last_row is not None
+            runner.last_row.attention_inputs = seen
+            return self._setup.guard(runner)
+
+        _logits(Runner(self._setup._replace(layout=Layout.PACKED, guard=guard), self._batch, [call]))
+        twins = ((states[:, :, 0].float(), states[:, :, -call.spans[-1, 2]].float()) for states in seen)
+        return not any((first - last).norm() > tolerance / _ROUNDINGS * first.norm() for first, last in twins)
 
     def _sharing(self, layout: Layout) -> list[Call]:
         stranger, long, short = self._whole(layout, _STRANGER, _LONG, _SHORT).spans

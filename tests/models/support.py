@@ -26,6 +26,34 @@ SIZES = {
 EXPERTS = {"num_experts": 4, "num_local_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 8}
 NO_DROPOUT = {"resid_pdrop": 0.0, "embd_pdrop": 0.0, "attn_pdrop": 0.0}
 CONVOLUTIONAL = {"family": "lfm2", "layer_types": ["conv", "full_attention"]}
+DELTA_RULE = {
+    "family": "qwen3_5_text",
+    "layer_types": ["linear_attention", "full_attention"],
+    "rope_parameters": {"rope_theta": 100.0, "partial_rotary_factor": 1.0, "mrope_section": [1, 1, 0]},
+    "linear_num_key_heads": 1,
+    "linear_num_value_heads": 2,
+    "linear_key_head_dim": 4,
+    "linear_value_head_dim": 6,
+}
+# Its attention has no positional encoding.
+MAMBA_2 = {
+    "family": "granitemoehybrid",
+    "layer_types": ["linear_attention", "full_attention"],
+    "num_local_experts": 0,
+    "shared_intermediate_size": 24,
+    "mamba_n_heads": 4,
+    "mamba_d_state": 4,
+    "mamba_chunk_size": 4,
+}
+# The first Mamba's scan takes no initial state, so this model stays padded.
+UNKNOWN_RECURRENCE = {
+    "family": "jamba",
+    "attn_layer_period": 2,
+    "attn_layer_offset": 1,
+    "num_experts": 1,
+    "mamba_d_state": 2,
+    "mamba_expand": 1,
+}
 # Its last two layers read the keys and values of the first two, and its global heads are wider than its local ones.
 GEMMA_4 = {
     "family": "gemma4_text",
@@ -78,6 +106,18 @@ def padded(rollouts=ROLLOUTS):
 def tiny_model(family="llama", **config):
     torch.manual_seed(0)
     return AutoModelForCausalLM.from_config(AutoConfig.for_model(family, **(SIZES | config)))
+
+
+def tiny_hybrid(**config):
+    return with_long_memory(tiny_model(**config))
+
+
+def with_long_memory(model):
+    """A random recurrence forgets within a token, and so would hide a wrong state."""
+    for name, weight in model.named_parameters():
+        if name.endswith("A_log"):
+            weight.data.uniform_(-4, -2)
+    return model
 
 
 def tiny_vision_model(family, **config):

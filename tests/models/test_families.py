@@ -20,6 +20,7 @@ from tests.models.support import (
     own_logprobs,
     padded,
     upstream,
+    with_long_memory,
 )
 
 FAMILIES = [
@@ -48,7 +49,7 @@ NAMES = {
     8: "qk_rope_head_dim qk_nope_head_dim rotary_dim mamba_d_state state_size ssm_state_size "
     "mamba_chunk_size chunk_size",
     5: "sliding_window attention_chunk_size window_size attention_window_size",
-    2: "num_experts_per_tok moe_topk moe_k top_k_experts depth",
+    2: "num_experts_per_tok num_experts_per_token moe_topk moe_k top_k_experts depth",
     1: "n_group topk_group n_groups mamba_n_groups first_k_dense_replace",
     0: "num_kv_shared_layers",
 }
@@ -119,7 +120,7 @@ def build(auto, family):
     # Many gates and biases start at 0, where a layer that mixes tokens would hide.
     for weight in model.parameters():
         weight.data += 0.05 * torch.randn_like(weight)
-    return model
+    return with_long_memory(model)
 
 
 @pytest.fixture(autouse=True)

@@ -25,7 +25,7 @@ from tests.models.support import (
 from tests.models.vision import ADVANTAGES, DISTINCT, MODELS, ROLLOUTS, Pictures, tower_of
 
 
-@pytest.mark.parametrize("family", ["llava", "qwen2_vl", "qwen2_5_vl", "qwen3_vl"])
+@pytest.mark.parametrize("family", ["llava", "qwen2_vl", "qwen2_5_vl", "qwen3_vl", "qwen3_5"])
 def test_equal_images_are_shared_and_seen_once(family, said):
     model, pictures, seen = MODELS[family](), Pictures(family), []
     assert_as_own_forward(model, pictures.batch, inputs_of=pictures.of_row, **pictures.inputs)

@@ -6,13 +6,13 @@ import torch
 from rlkernels.integrations.transformers import model_logprobs
 from tests.models.support import (
     ALONE,
-    CONVOLUTIONAL,
     EXPERTS,
     NO_DROPOUT,
     PACKED,
     PADDED,
     ROLLOUTS,
     TREE,
+    UNKNOWN_RECURRENCE,
     assert_as_own_forward,
     assert_near,
     calls_made,
@@ -93,7 +93,7 @@ def test_the_checks_leave_the_random_state_and_the_modes_alone():
 @pytest.mark.parametrize(
     ("config", "reason"),
     [
-        (CONVOLUTIONAL, "mixes tokens outside attention"),
+        (UNKNOWN_RECURRENCE, "mixes tokens outside attention"),
         ({"family": "mamba", "state_size": 4}, "does not leave its attention to"),
         ({"family": "bloom"}, "does not leave its attention to"),
         ({"family": "llama4_text", "floor_scale": 4, "no_rope_layers": [0, 1], **FAST["llama4_text"]}, "padded"),
@@ -108,14 +108,15 @@ def test_models_that_a_tree_would_change_stay_padded(config, reason, said):
 
 
 def test_a_leak_too_small_for_any_tolerance_is_found(said):
-    model = tiny_model(**CONVOLUTIONAL).bfloat16()
-    model.model.layers[0].conv.out_proj.weight.data.zero_()
+    model = tiny_model(**UNKNOWN_RECURRENCE).bfloat16()
+    model.model.layers[0].mamba.out_proj.weight.data.zero_()
     assert calls_made(model) == PADDED
     assert "mixes tokens" in said()
 
 
-def test_a_model_that_ignores_its_positions_is_found_in_half_precision(said):
-    model = tiny_model(initializer_range=0.01).bfloat16()
+@pytest.mark.parametrize("config", [{}, {"family": "gpt2", **NO_DROPOUT}], ids=["rotary", "absolute"])
+def test_a_model_that_ignores_its_positions_is_found_in_half_precision(config, said):
+    model = tiny_model(initializer_range=0.01, **config).bfloat16()
     own = model.forward
     model.forward = lambda **inputs: own(**inputs | {"position_ids": None})
     assert calls_made(model) == PADDED
@@ -132,7 +133,7 @@ def test_a_model_that_sees_its_padding_runs_one_sequence_at_a_time(said):
 
 def test_padded_calls_hold_sequences_of_similar_length():
     batch = padded([([5], [6] * count) for count in (200, 3, 199, 5)])
-    assert calls_made(tiny_model(**CONVOLUTIONAL), batch) == [(2, 201, True), (2, 6, True)]
+    assert calls_made(tiny_model(**UNKNOWN_RECURRENCE), batch) == [(2, 201, True), (2, 6, True)]
 
 
 @pytest.mark.parametrize(
@@ -162,7 +163,7 @@ def test_savings_can_be_turned_off():
     assert calls_made(model, savings=False, needs_gradient=torch.arange(7) < 2) == PADDED
 
 
-@pytest.mark.parametrize("config", [{}, CONVOLUTIONAL], ids=["tree", "padded"])
+@pytest.mark.parametrize("config", [{}, UNKNOWN_RECURRENCE], ids=["tree", "padded"])
 @pytest.mark.parametrize("wanted", [[1, 0, 1, 0, 0, 1, 1], [0] * 7])
 def test_sequences_without_a_gradient_run_without_a_graph(config, wanted):
     model, batch, wanted = tiny_model(**config), padded(), torch.tensor(wanted)

@@ -35,6 +35,9 @@ def assert_each_is_finished_once_on_its_own_path(rollouts, calls, budget):
         assert len(trunks) == call.depth
         assert 0 < call.n_tokens <= budget - sum(trunk.n_tokens for trunk in trunks)
         path = rollouts[trunks[-1].spans[0, 0]][0][: trunks[-1].spans[0, 2]] if trunks else ()
+        # A span that starts no later than all before it hangs off the held path, where a state must have been left.
+        entries = np.minimum.accumulate([start for _, start, end in call.spans if end > start])
+        assert set(entries) <= set(trunks[-1].exits if trunks else [0])
         for index, (sequence, start, end) in enumerate(call.spans.tolist()):
             ids, needs_graph = rollouts[sequence]
             assert path[:start] == ids[:start]

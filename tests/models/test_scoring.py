@@ -6,7 +6,7 @@ from transformers import AutoConfig, AutoModel, AutoModelForSeq2SeqLM, AutoModel
 
 from rlkernels.integrations.transformers import model_logprobs
 from tests.models.support import (
-    CONVOLUTIONAL,
+    UNKNOWN_RECURRENCE,
     VOCAB,
     Batch,
     assert_as_own_forward,
@@ -23,7 +23,7 @@ from tests.models.support import (
 
 @pytest.fixture(scope="module", params=["tree", "padded", "own logits"])
 def model(request):
-    model = tiny_model(**CONVOLUTIONAL) if request.param == "padded" else tiny_model()
+    model = tiny_model(**UNKNOWN_RECURRENCE) if request.param == "padded" else tiny_model()
     if request.param == "own logits":
         model.lm_head.forward = lambda hidden: torch.nn.functional.linear(hidden, model.lm_head.weight) / 2
     return model

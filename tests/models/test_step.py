@@ -13,8 +13,8 @@ from rlkernels.integrations.transformers import model_logprobs, model_policy_bac
 from rlkernels.models import dispatch
 from rlkernels.models.api import backward_of_batch
 from tests.models.support import (
-    CONVOLUTIONAL,
     EXPERTS,
+    UNKNOWN_RECURRENCE,
     accumulated,
     assert_near,
     change_states,
@@ -210,7 +210,7 @@ def test_a_layer_that_runs_twice_shares_within_a_call_alone(said):
 
 @pytest.mark.parametrize("kind", ["padded", "alone", "no savings"])
 def test_models_that_cannot_be_packed_keep_the_budget(kind):
-    model = tiny_model(**CONVOLUTIONAL) if kind == "padded" else tiny_model()
+    model = tiny_model(**UNKNOWN_RECURRENCE) if kind == "padded" else tiny_model()
     if kind == "alone":
         change_states(model, lambda states: states + states.mean(1, keepdim=True))
     options = {"max_tokens": 60, "savings": kind != "no savings"}

@@ -4,7 +4,7 @@ import functools
 
 import torch
 
-from tests.models.support import IMAGE, SIZES, padded, tiny_llava, tiny_vision_model
+from tests.models.support import DELTA_RULE, IMAGE, SIZES, padded, tiny_llava, tiny_vision_model, with_long_memory
 
 # A letter is an image of four tokens. There are a group, the same prompt with another image, an image behind another
 # prefix, two images in a sequence, and text alone.
@@ -28,6 +28,11 @@ def _qwen(family, text=_TEXT, **tower):
     return tiny_vision_model(family, text_config=text, vision_config=_TOWER | tower, image_token_id=IMAGE)
 
 
+def _qwen3_5():
+    text = {name: value for name, value in (SIZES | DELTA_RULE).items() if name != "family"}
+    return with_long_memory(_qwen("qwen3_5", text, num_position_embeddings=16))
+
+
 def _gemma_3():
     tower = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1}
     tower |= {"image_size": 8, "patch_size": 4, "vision_use_head": False}
@@ -43,6 +48,7 @@ MODELS = {
     "qwen2_vl": functools.partial(_qwen, "qwen2_vl", embed_dim=8, hidden_size=16),
     "qwen2_5_vl": functools.partial(_qwen, "qwen2_5_vl", fullatt_block_indexes=[1]),
     "qwen3_vl": functools.partial(_qwen, "qwen3_vl", deepstack_visual_indexes=[0], num_position_embeddings=16),
+    "qwen3_5": _qwen3_5,
     "gemma3": _gemma_3,
 }
 
