@@ -22,7 +22,9 @@ from rlkernels.models import dispatch, pool
 from rlkernels.models.api import Pool
 from tests.models import vision
 from tests.models.support import (
+    DELTA_RULE,
     EXPERTS,
+    MAMBA_2,
     ROLLOUTS,
     VOCAB,
     Batch,
@@ -32,6 +34,7 @@ from tests.models.support import (
     own_log_softmax,
     own_logprobs,
     padded,
+    tiny_hybrid,
     tiny_model,
 )
 from tests.models.wrapped import collected_gradient, ddp, deepspeed_engine, fsdp1, fsdp2
@@ -157,6 +160,9 @@ TRAINED = {
     "fsdp2 from own logits": (lambda: halved(tiny_model()), lambda m: fsdp2(m, head_apart=True), {}),
     "fsdp2 padded after a trial that raised in a layer": (lambda: tiny_model("bloom"), fsdp2, UNSHARED),
     "fsdp2 one sequence at a time": (lambda: hooked(tiny_model()), fsdp2, UNSHARED),
+    "ddp with a delta rule": (lambda: tiny_hybrid(**DELTA_RULE), lambda m: ddp(checkpointed(m, True)), {}),
+    "fsdp2 with Mamba2": (lambda: tiny_hybrid(**MAMBA_2), lambda m: fsdp2(checkpointed(m, False)), {}),
+    "fsdp1 with a delta rule": (lambda: tiny_hybrid(**DELTA_RULE), fsdp1, {}),
     "fsdp1 with flat parameters": (tiny_model, lambda m: fsdp1(m, use_orig_params=False), {}),
     "fsdp1 with checkpointing": (lambda: with_frozen_layer(tiny_model()), lambda m: fsdp1(checkpointed(m, False)), {}),
     "fsdp1 in bfloat16 with reentrant checkpointing": (
@@ -168,6 +174,7 @@ TRAINED = {
 }
 TRAINED_BY_DEEPSPEED = {
     "zero 3": (tiny_model, deepspeed_engine, {}),
+    "zero 3 with Mamba2": (lambda: tiny_hybrid(**MAMBA_2), deepspeed_engine, {}),
     "zero 3 with checkpointing": (tiny_model, lambda m: deepspeed_engine(checkpointed(m, False)), {}),
     "zero 3 with reentrant checkpointing": (tiny_model, lambda m: deepspeed_engine(checkpointed(m, True)), {}),
     "zero 3 padded after a trial that raised in a layer": (lambda: tiny_model("bloom"), deepspeed_engine, UNSHARED),
