@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from rlkernels.models import dispatch, patches, pooled, routers, wrappers
 from rlkernels.models.dispatch import RunOptions
+from rlkernels.models.divergence import BatchDivergence
 from rlkernels.models.layouts import Layout
 from rlkernels.models.loss import BatchLoss, Step, needs_backward
 from rlkernels.models.pool import Pool
@@ -21,9 +22,11 @@ from rlkernels.models.scoring import (
     read_positions,
     score_outputs,
     scores_of,
+    states_of,
 )
 from rlkernels.objectives import KLPenalty, Objective
 from rlkernels.ops.distributed.collectives import Group
+from rlkernels.ops.head.linear_divergence import DivergenceOptions
 from rlkernels.ops.head.loss import LossOptions
 from rlkernels.results import ScoredLoss, TokenScores
 
@@ -35,6 +38,8 @@ __all__ = [
     "Work",
     "backward_of_batch",
     "measure_head",
+    "model_divergence",
+    "model_hidden_states",
     "model_logprobs",
     "model_policy_backward",
     "model_policy_loss",
@@ -265,6 +270,94 @@ def model_policy_backward(
     return BatchLoss(*batch).backward(run(), backward)
 
 
+def model_hidden_states(
+    model: nn.Module,
+    input_ids: Tensor,
+    attention_mask: Tensor | None = None,
+    mask: Tensor | None = None,
+    *,
+    max_tokens: int | None = None,
+    savings: bool = True,
+    **model_inputs: Any,
+) -> Tensor:
+    """The last hidden states of the model's own forward on each unpadded sequence, with each distinct token run once.
+
+        values = value_head(model_hidden_states(critic, input_ids, attention_mask))
+
+    Position t holds the state *at* token t, which has seen that token and predicts the next. The result is
+    `[B, T, H]`, and 0 outside `mask`. Under DDP or sharding, the model's own head gets a gradient of zero, since the
+    wrapper waits for one.
+
+    Args:
+        model: a causal or vision-language model, its backbone or a classifier on it, with its wrappers.
+        mask: non-zero where a state is wanted; by default at every real token. What follows a sequence's last such
+            position need not run.
+
+    The other arguments are those of `model_logprobs`.
+    """
+    wrappers.check_keywords(model, model_inputs)
+    run = RunOptions(max_tokens, savings, with_graph=_builds_a_graph(model, max_tokens, remedy="leave max_tokens out"))
+    batch = checked_batch(model, input_ids, attention_mask, mask, None, model_inputs, ScoreOptions(), reads_states=True)
+    return states_of(model, batch, run)
+
+
+def model_divergence(
+    model: nn.Module,
+    other: nn.Module | None,
+    input_ids: Tensor,
+    attention_mask: Tensor | None = None,
+    mask: Tensor | None = None,
+    *,
+    metric: str,
+    beta: float | None = None,
+    temperature: float | Tensor = 1.0,
+    reduction: str = "none",
+    normalizer: float | Tensor | None = None,
+    weights: Tensor | None = None,
+    max_tokens: int | None = None,
+    backward: bool | Callable[[Tensor], object] = False,
+    float32_head: bool = False,
+    savings: bool = True,
+    scratch_bytes: int | None = None,
+    backend: str | None = None,
+    **model_inputs: Any,
+) -> Tensor:
+    """`linear_divergence` of two models' own forwards, with each distinct token run once in each.
+
+        loss = model_divergence(
+            student, teacher, input_ids, attention_mask, mask,
+            metric="reverse_kl", reduction="token-mean", max_tokens=16_384, backward=True,
+        )
+        optimizer.step()
+
+    Position t is about the two distributions that token t is drawn from, as in `model_logprobs`. Only `model` gets a
+    gradient. Both make the same calls, so a saving is used only if it is exact for both. If either is scored from its
+    own logits, those of both are held for one call.
+
+    Args:
+        other: a model with the same vocabulary and of any width, with its wrappers. It gets the same inputs. None
+            stands for `model` with its PEFT adapter turned off.
+        max_tokens: cuts the batch into calls, as in `model_policy_backward`. It needs `backward` or `torch.no_grad()`.
+        backward: True adds the gradient to `.grad` call by call, and the result then has no graph. A function runs
+            each of those backwards, as in `model_policy_backward`. It needs `max_tokens`. With `reduction="none"`, the
+            gradient is that of the sum.
+
+    The other arguments are those of `linear_divergence` and `model_logprobs`.
+    """
+    options = DivergenceOptions(
+        metric, beta, temperature, reduction, normalizer, weights, scratch_bytes=scratch_bytes, backend=backend
+    )
+    divergence = BatchDivergence(model, other, input_ids, attention_mask, mask, model_inputs, options)
+    if backward is False:
+        with_graph = _builds_a_graph(model, max_tokens, remedy="pass backward=True")
+        return divergence.forward(RunOptions(max_tokens, savings, float32_head, with_graph=with_graph))[0].value
+    if max_tokens is None:
+        raise ValueError("backward runs under a budget, so it needs max_tokens")
+    backward = Tensor.backward if backward is True else backward
+    run = RunOptions.of_step(model, backward, max_tokens, savings, float32_head, score_all=True)
+    return divergence.backward(run, backward)[0].value
+
+
 def score_batch(
     model: nn.Module,
     input_ids: Tensor,
@@ -332,12 +425,12 @@ def measure_head(model: nn.Module, device: torch.device) -> None:
         dispatch.run_outside_a_plan(model, device, float32_head=False, call=lambda reader: None)
 
 
-def _builds_a_graph(model: nn.Module, max_tokens: int | None, group: "Group | None" = None) -> bool:
+def _builds_a_graph(
+    model: nn.Module, max_tokens: int | None, group: "Group | None" = None, remedy: str = "use model_policy_backward"
+) -> bool:
     if (max_tokens is None and group is None) or not torch.is_grad_enabled():
         return torch.is_grad_enabled()
     if any(weight.requires_grad for weight in model.parameters()):
         fault = "group cannot pool" if max_tokens is None else "max_tokens cannot bound"
-        raise ValueError(
-            f"{fault} scores that await your backward; score under torch.no_grad(), or use model_policy_backward"
-        )
+        raise ValueError(f"{fault} scores that await your backward; score under torch.no_grad(), or {remedy}")
     return False

@@ -88,14 +88,14 @@ class _Watched:
 
     @torch.compiler.disable
     def __call__(self, module: nn.Module, *given: Any) -> Any:
-        before = list(_tensors(given))
+        before = list(tensors_in(given))
         marks = [_mark(tensor) for tensor in before]
         returned = self.hook.function(module, *given)
-        after = list(_tensors(given))
+        after = list(tensors_in(given))
         is_same = [*map(id, before)] == [*map(id, after)] and all(map(_is_unchanged, after, marks))
         # A hook returns nothing, or the last one or two things that it was given.
-        passed_on = [[*map(id, _tensors(given[start:]))] for start in range(len(given))]
-        if not is_same or (returned is not None and [*map(id, _tensors(returned))] not in passed_on):
+        passed_on = [[*map(id, tensors_in(given[start:]))] for start in range(len(given))]
+        if not is_same or (returned is not None and [*map(id, tensors_in(returned))] not in passed_on):
             self.altering.add(self.hook.id)
         return returned
 
@@ -109,12 +109,12 @@ def _is_unchanged(tensor: Tensor, mark: Tensor | int) -> bool:
     return tensor._version == mark if isinstance(mark, int) else tensor.allclose(mark, 0, 0, equal_nan=True)
 
 
-def _tensors(value: Any) -> Iterator[Tensor]:
+def tensors_in(value: Any) -> Iterator[Tensor]:
     if isinstance(value, Tensor):
         yield value
     elif isinstance(value, (tuple, list, dict)):
         for item in value.values() if isinstance(value, dict) else value:
-            yield from _tensors(item)
+            yield from tensors_in(item)
 
 
 def _untrusted(model: nn.Module, *kinds: str) -> list[Hook]:

@@ -24,6 +24,7 @@ class Sequences(NamedTuple):
     width: int  # of the caller's batch
     device: torch.device
     further: FurtherInputs = FurtherInputs()
+    reads_states: bool = False  # then each source is its own target
 
     @classmethod
     def of(cls, token_ids: list[np.ndarray], device: torch.device) -> "Sequences":
@@ -35,6 +36,10 @@ class Sequences(NamedTuple):
     @property
     def lengths(self) -> np.ndarray:
         return np.fromiter(map(len, self.token_ids), np.int64)
+
+    def targets(self, sequence: int) -> np.ndarray:
+        """The position that each of its sources gives a result about."""
+        return self.sources[sequence] + (not self.reads_states)
 
     def lengths_to_run(self, whole: bool) -> np.ndarray:
         """A causal model need not see the last scored token, or what follows it. An image is never cut."""
@@ -64,6 +69,7 @@ def read_batch(
     needs_gradient: Tensor | None,
     model_inputs: Mapping[str, Any],
     vocab_size: int,
+    reads_states: bool = False,
 ) -> Sequences:
     check_ids(input_ids)
     for name, flags in (("attention_mask", attention_mask), ("mask", mask)):
@@ -89,17 +95,18 @@ def read_batch(
     _refuse(outside, f"input_ids must {bounds} wherever attention_mask is not 0; one does not")
 
     columns = [np.flatnonzero(row) for row in real]
+    shift = int(not reads_states)
     if scored is None:
-        sources = [np.arange(len(each))[:-1] for each in columns]
+        sources = [np.arange(len(each) - shift) for each in columns]
     else:
-        sources = [np.flatnonzero(row[each]) - 1 for row, each in zip(scored, columns, strict=True)]
+        sources = [np.flatnonzero(row[each]) - shift for row, each in zip(scored, columns, strict=True)]
     first_is_scored = [len(each) and each[0] < 0 for each in sources]
     _refuse(first_is_scored, "mask must be 0 at a sequence's first token, which nothing predicts; it is not")
     if isinstance(positions := model_inputs.get("position_ids"), Tensor) and positions.dim() <= 2:
         _check_positions(positions, ids.shape, columns)
     token_ids = [row[each] for row, each in zip(ids, columns, strict=True)]
     wanted = np.ones(len(ids), bool) if wanted is None else wanted
-    return Sequences(token_ids, columns, sources, wanted, ids.shape[1], input_ids.device)
+    return Sequences(token_ids, columns, sources, wanted, ids.shape[1], input_ids.device, reads_states=reads_states)
 
 
 def _check_positions(position_ids: Tensor, shape: tuple[int, ...], columns: list[np.ndarray]) -> None:

@@ -18,6 +18,7 @@ from rlkernels.models.plan import Call, Forest, plan_padded, plan_rows
 from rlkernels.models.probe import Capabilities, Probe
 from rlkernels.models.ranks import Ranks
 from rlkernels.models.run import Runner, Setup
+from rlkernels.models.states import StateReader
 from rlkernels.ops.tree.prefix_tree import sort_sequences
 
 _Result = TypeVar("_Result")
@@ -37,6 +38,13 @@ _LOST = {
 }
 
 
+class Partner(NamedTuple):
+    """Another model that is to make the same calls."""
+
+    model: nn.Module
+    layout: Layout  # its best
+
+
 class RunOptions(NamedTuple):
     """How a batch is to be run, under the names of the public functions."""
 
@@ -47,6 +55,7 @@ class RunOptions(NamedTuple):
     with_routers: bool = False
     with_graph: bool = False
     backward_between_calls: bool = False
+    partner: Partner | None = None
 
     @classmethod
     def of_step(
@@ -124,7 +133,10 @@ class _Dispatch:
         self, model: nn.Module, batch: Sequences, options: RunOptions, model_probe: Probe, known: Capabilities
     ) -> None:
         self._model, self._batch, self._options, self._probe, self._known = model, batch, options, model_probe, known
-        self._ranks = Ranks.of(model)
+        self._ranks, self._longest_row = Ranks.of(model), _longest_row(model)
+        if (partner := options.partner) is not None:
+            self._ranks = self._ranks._replace(groups=self._ranks.groups or Ranks.of(partner.model).groups)
+            self._longest_row = min(self._longest_row, _longest_row(partner.model))
         self._needs_graph = np.full(len(batch.token_ids), options.with_graph)
         if options.savings and not (options.with_routers or batch.further.indivisible):
             self._needs_graph &= batch.needs_gradient
@@ -137,7 +149,9 @@ class _Dispatch:
     def runner(self) -> Runner:
         model, batch, options, known, ranks = self._model, self._batch, self._options, self._known, self._ranks
         layout = self._layout()
-        reader = self._probe.reader(model, ranks, known, batch.device)._replace(in_float32=options.float32_head)
+        reader: Reader | StateReader = StateReader()
+        if not batch.reads_states:
+            reader = self._probe.reader(model, ranks, known, batch.device)._replace(in_float32=options.float32_head)
         is_rounded = layout == Layout.PADDED and batch.device.type == "cuda" and not batch.further.kind
         multiple = _GPU_WIDTH_MULTIPLE if is_rounded else 1
         setup = Setup(model, ranks, layout, reader, known.guard, options.with_routers, multiple)
@@ -181,8 +195,10 @@ class _Dispatch:
             limits.append(
                 Limit(Layout.PADDED, f"its rotary embedding depends on a sequence's length beyond {limit} tokens")
             )
-        if self._longest > (limit := _longest_row(self._model)):
+        if self._longest > (limit := self._longest_row):
             limits.append(Limit(Layout.PADDED, f"its attention changes beyond {limit} tokens in a row"))
+        if options.partner is not None:
+            limits.append(Limit(options.partner.layout, "the other model allows no more"))
         tried = self._probe.best_layout(self._model, self._ranks, known, batch.device, lowest(*limits).layout)
         if self._longest > known.shortest_chunk:
             limits.append(Limit(Layout.PACKED, f"its attention has chunks of {known.shortest_chunk} tokens"))
@@ -227,7 +243,7 @@ class _Dispatch:
             forest = Forest(sequences[order], unshared.lengths[order], shared, unshared.needs_graph[order])
             if self._known.takes_varlen and not forest.sharing_outweighs(_TREE_KERNEL_SLOWDOWN):
                 forest = unshared
-        budget = min(budget, _longest_row(self._model))
+        budget = min(budget, self._longest_row)
         return plan_rows(forest, budget, call_cost, layout == Layout.CARRIED, in_step=bool(self._ranks.groups))
 
     def _needs_one_call(self) -> bool:

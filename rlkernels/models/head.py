@@ -36,6 +36,9 @@ class Head(NamedTuple):
     softcap: float | None
     logits_dtype: torch.dtype | None
 
+    def mapped(self, change: Callable[[Tensor], Tensor]) -> "Head":
+        return self._replace(weight=change(self.weight), bias=None if self.bias is None else change(self.bias))
+
     def precision(self) -> AbstractContextManager[Any]:
         """Around an op on this head. Autocast would round the operands of a head in float32."""
         return nullcontext() if self.logits_dtype is None else torch.autocast(self.weight.device.type, enabled=False)
@@ -91,7 +94,7 @@ class HeadTap:
 
     def result_after(self, logits: Tensor) -> tuple[Any, ...]:
         """What the work returned, with a backward that starts at the model's `logits`."""
-        return tuple(_Follows.apply(x, True, logits) if _has_graph(x) else x for x in self.results[0])
+        return tuple(following(x, logits) if _has_graph(x) else x for x in self.results[0])
 
 
 class Reader(NamedTuple):
@@ -227,6 +230,11 @@ def _own_head_in_float32(model: nn.Module) -> Iterator[None]:
 
     with patches.replaced_forward(layer, forward):
         yield
+
+
+def following(value: Tensor, *outputs: Tensor) -> Tensor:
+    """A copy of `value` whose backward also gives zeros to these outputs of the model, where its wrappers wait."""
+    return _Follows.apply(value, True, *filter(_has_graph, outputs))
 
 
 def _has_graph(value: object) -> bool:

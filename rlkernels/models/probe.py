@@ -15,6 +15,7 @@ from rlkernels.models import attachments, head, trials, wrappers
 from rlkernels.models.layouts import NO_LIMIT, Contradiction, HeadChanged, Layout, Limit, Unsupported, lowest
 from rlkernels.models.ranks import Ranks
 from rlkernels.models.run import Runner, Setup
+from rlkernels.models.states import StateReader
 
 _IS_RANDOM = "it draws random numbers, as dropout does"
 _SETTINGS_OF_PEFT, _NUMBERS = ("_active_adapter", "_disable_adapters"), (bool, int, float)
@@ -99,7 +100,8 @@ class Probe:
 
     def _prove(self, model: nn.Module, ranks: Ranks, known: Capabilities, device: torch.device, wanted: Layout) -> str:
         """Returns the reason if it was stopped by something that may pass, such as a failed allocation."""
-        sample = trials.Sample(Setup(model, ranks, Layout.ALONE, head.Reader(self._tap, None), known.guard), device)
+        reader = head.Reader(self._tap, None) if wrappers.has_head(model) else StateReader()
+        sample = trials.Sample(Setup(model, ranks, Layout.ALONE, reader, known.guard), device)
         try:
             with trials.unasked(model, device, without_noise=False):
                 known.is_random, known.tolerance = sample.examine()
@@ -121,6 +123,7 @@ class Probe:
 
     def reader(self, model: nn.Module, ranks: Ranks, known: Capabilities, device: torch.device) -> head.Reader:
         """Measures the head if need be. If one rank must use the model's own logits, all do."""
+        wrappers.check_head(model)
         key = _head_key(model)
         reason = None if key else "its head is not a plain nn.Linear"
         if known.altering_hooks and known.altering_hooks & attachments.hooks_on_logits(model):

@@ -11,9 +11,12 @@ from rlkernels._checks import check_flag, checked_count
 from rlkernels.backends.vocab_interface import IGNORED_ID
 from rlkernels.models.batch import Sequences, check_ids_per_token, joined, to_device
 from rlkernels.models.head import Head
-from rlkernels.ops.arguments import REAL_DTYPES, check_tensor
+from rlkernels.ops.arguments import REAL_DTYPES, check_tensor, is_dtensor, result_dtype
+from rlkernels.ops.distributed import dtensors
+from rlkernels.ops.head.linear_divergence import DivergenceOptions, Policy, ScoredDivergence, scored_divergence
 from rlkernels.ops.head.linear_logprobs import linear_logprobs
 from rlkernels.ops.head.linear_policy_loss import linear_policy_loss
+from rlkernels.ops.head.logits_divergence import logits_divergence
 from rlkernels.ops.head.loss import LossOptions, loss_of_scores
 from rlkernels.ops.head.token_logprobs import token_logprobs
 from rlkernels.results import TokenScores
@@ -29,7 +32,7 @@ class Targets(NamedTuple):
 
     @classmethod
     def of(cls, batch: Sequences, sequences: np.ndarray) -> "Targets":
-        columns = [batch.columns[sequence][batch.sources[sequence] + 1] for sequence in sequences.tolist()]
+        columns = [batch.columns[sequence][batch.targets(sequence)] for sequence in sequences.tolist()]
         counts = np.fromiter(map(len, columns), np.int64)
         places = to_device(np.stack([sequences.repeat(counts), joined(columns)]), batch.device)
         return cls(sequences, counts, *places)
@@ -41,16 +44,16 @@ class Targets(NamedTuple):
         return values[self.rows, self.columns]
 
 
-def in_batch(parts: list[tuple[Targets, TokenScores]], shape: torch.Size) -> TokenScores:
-    """Positions that no part has hold 0."""
+def spread(parts: list[tuple[Targets, Tensor]], shape: torch.Size) -> Tensor:
+    """From values about targets to the caller's batch. Positions that no part has hold 0."""
     rows, columns = torch.cat([each.rows for each, _ in parts]), torch.cat([each.columns for each, _ in parts])
+    flat = torch.cat([values for _, values in parts]).to(rows.device)
+    return flat.new_zeros((*shape, *flat.shape[1:])).index_put_((rows, columns), flat)
 
-    def spread(values: tuple[Tensor, ...]) -> Tensor:
-        flat = torch.cat(values).to(rows.device)
-        return flat.new_zeros((*shape, *flat.shape[1:])).index_put_((rows, columns), flat)
 
-    fields: Any = zip(*(scores for _, scores in parts), strict=True)
-    return TokenScores._make(None if values[0] is None else spread(values) for values in fields)
+def in_batch(parts: list[tuple[Targets, TokenScores]], shape: torch.Size) -> TokenScores:
+    fields: Any = zip(*([(targets, values) for values in scores] for targets, scores in parts), strict=True)
+    return TokenScores._make(None if field[0][1] is None else spread(field, shape) for field in fields)
 
 
 def detached(scores: TokenScores) -> TokenScores:
@@ -125,6 +128,8 @@ def _is_per_token(value: object) -> bool:
 class Readout(NamedTuple):
     """Rows that each predict a token: hidden states with the head that is still to be applied, or else logits.
 
+    The rows of a `StateReader` have no head either, and are read as they are.
+
     The arguments of its methods have one entry for each target, and may be on another device than the rows.
     """
 
@@ -164,9 +169,34 @@ class Readout(NamedTuple):
             value, _, scores = linear_policy_loss(self.values, token_ids=token_ids, **keywords)
         return value, scores
 
+    def divergence(self, other: "Readout", options: DivergenceOptions) -> ScoredDivergence:
+        """From another model's rows at the same places. The reduction is `none`, or `token-sum` with `weights`."""
+        options = mapped(options, self._here)
+        if self.repeats is not None and not _is_per_token(options.temperature):
+            row_of_target, weights = self.repeats[0], options.weights
+            if weights is not None:
+                weights = weights.new_zeros(len(self.values)).index_put_((row_of_target,), weights, accumulate=True)
+            distinct = self._replace(repeats=None).divergence(
+                other._replace(repeats=None), options._replace(weights=weights)
+            )
+            return mapped(distinct, lambda values: values[row_of_target])
+        values, other_values = self.of_each_target(), other.of_each_target()
+        if self.head is None or other.head is None:
+            logits, other_logits = _whole_logits(values, self.head), _whole_logits(other_values, other.head)
+            _check_vocabularies(logits.shape[1], other_logits.shape[1])
+            per_token, entropy = logits_divergence(logits, other_logits, options)
+            value = per_token if options.weights is None else (per_token * options.weights).sum()
+            return ScoredDivergence(value, per_token.detach(), entropy)
+        _check_vocabularies(len(self.head.weight), len(other.head.weight))
+        with self.head.precision():
+            return scored_divergence(_policy(values, self.head), _policy(other_values, other.head), None, options)
+
+    def of_each_target(self) -> Tensor:
+        return self.values if self.repeats is None else self.values[self.repeats[0]]
+
     def logits(self, ids: Tensor) -> Tensor:
         """Those of `ids` for each target, in float32, before the model scales or caps them."""
-        values = self.values if self.repeats is None else self.values[self.repeats[0]]
+        values = self.of_each_target()
         if self.head is None:
             return values[:, self._here(ids) % values.shape[1]].float()
         with torch.autocast(values.device.type, enabled=False):
@@ -175,3 +205,28 @@ class Readout(NamedTuple):
     def _here(self, values: Tensor) -> Tensor:
         """A model that is spread over devices has its head on another than its inputs."""
         return values.to(self.values.device)
+
+
+def _policy(hidden: Tensor, head: Head) -> Policy:
+    return Policy(hidden, head.weight, head.bias, head.logit_scale, head.softcap)
+
+
+def _whole_logits(values: Tensor, head: Head | None) -> Tensor:
+    """To compare with a model that is scored from its own."""
+    if head is None:
+        return values
+    weight, bias, *_ = head.mapped(lambda each: each.to(head.logits_dtype or each.dtype))
+    if is_dtensor(weight):
+        values, weight, bias, _ = dtensors.local_head(values, weight, bias, None)
+    with head.precision():
+        logits = torch.nn.functional.linear(values.to(weight.dtype), weight, bias)
+    logits = logits.to(result_dtype(logits)) * head.logit_scale
+    return logits if head.softcap is None else head.softcap * (logits / head.softcap).tanh()
+
+
+def _check_vocabularies(size: int, other_size: int) -> None:
+    if size != other_size:
+        raise ValueError(
+            f"both models must have one vocabulary; model has {size} logits and other has {other_size}. If they differ "
+            "only in padding, cut the longer with resize_token_embeddings"
+        )

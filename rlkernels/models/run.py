@@ -17,6 +17,7 @@ from rlkernels.models.layouts import Layout
 from rlkernels.models.plan import Call
 from rlkernels.models.ranks import Ranks
 from rlkernels.models.readout import Readout, Targets
+from rlkernels.models.states import StateReader
 
 # It runs inside the model's head, where a sharded model's weights are whole.
 Read = Callable[[Readout, Targets], tuple[Any, ...]]
@@ -50,7 +51,7 @@ class Setup(NamedTuple):
     model: nn.Module
     ranks: Ranks
     layout: Layout
-    reader: Reader
+    reader: Reader | StateReader
     guard: Callable[["Runner"], AbstractContextManager[Any]]  # around each forward
     with_routers: bool = False
     width_multiple: int = 1  # of a padded call
@@ -72,6 +73,7 @@ class Runner:
         self.work = Work(int(batch.lengths.sum()), 0, 0, 0)
         self.last_row: Row | None = None
         self.changed_gradients = False
+        self.before_forward: Callable[[Call], None] | None = None
         self._path = held.HeldPath(max((call.spans[0, 2] for call in calls if call.is_trunk), default=0))
         self._head_rows, self._router_rows = held.HeldRows(), held.HeldRows()
         self._blanks = _blank_images(setup, batch, calls)
@@ -83,6 +85,8 @@ class Runner:
 
     def forward(self, call: Call, read: Read, synchronised: bool = False, **overrides: Tensor) -> Finished:
         """DDP reduces only after a `synchronised` call. `overrides` replace inputs of the model."""
+        if self.before_forward is not None:
+            self.before_forward(call)
         model, ranks, _, reader, guard, with_routers, _ = self.setup
         inputs, context, paths = self._lay_out(call)
         inputs |= overrides | ({"output_router_logits": True} if with_routers else {})
@@ -187,7 +191,7 @@ class Runner:
         places = joined([path[sources[sequence]] for sequence, path in paths.items()])
         if len(paths) < 2 or not call.spans[:, 1].any():
             return places, None
-        predicted = joined([token_ids[sequence][sources[sequence] + 1] for sequence in paths])
+        predicted = joined([token_ids[sequence][self.batch.targets(sequence)] for sequence in paths])
         _, first, inverse = np.unique((places << _ID_BITS) + predicted, return_index=True, return_inverse=True)
         if len(first) >= _WORTHWHILE_DISTINCT_SHARE * len(places):
             return places, None

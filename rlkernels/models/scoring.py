@@ -14,7 +14,7 @@ from rlkernels.models.batch import Sequences, check_ids, read_batch, to_device
 from rlkernels.models.dispatch import RunOptions, run_batch, run_outside_a_plan
 from rlkernels.models.head import Head, Reader, rows_at
 from rlkernels.models.inputs import FurtherInputs
-from rlkernels.models.readout import Readout, ScoreOptions, Targets, detached, in_batch
+from rlkernels.models.readout import Readout, ScoreOptions, Targets, detached, in_batch, spread
 from rlkernels.models.run import Finished, Read, Runner, Work
 from rlkernels.results import TokenScores
 
@@ -31,9 +31,12 @@ def checked_batch(
     model_inputs: Mapping[str, Any],
     options: ScoreOptions,
     extra_name: str = "extra_ids",
+    reads_states: bool = False,
 ) -> Sequences:
+    if not reads_states:
+        wrappers.check_head(model)
     given = {name: value for name, value in model_inputs.items() if value is not None}
-    batch = read_batch(input_ids, attention_mask, mask, needs_gradient, given, wrappers.vocab_size(model))
+    batch = read_batch(input_ids, attention_mask, mask, needs_gradient, given, wrappers.vocab_size(model), reads_states)
     if given:
         batch = batch._replace(further=FurtherInputs.of(model, given, input_ids, attention_mask, batch.token_ids))
     options.check(input_ids, extra_name)
@@ -88,6 +91,18 @@ def backward_of_scores(
         return in_batch(parts, input_ids.shape), runner.work
 
     return run_batch(model, batch, run, attempt)
+
+
+@torch.compiler.disable
+def states_of(model: nn.Module, batch: Sequences, run: RunOptions) -> Tensor:
+    """`[B, T, H]`, for a batch that `reads_states`."""
+
+    def read(readout: Readout, _targets: Targets) -> tuple[Tensor]:
+        return (readout.of_each_target(),)
+
+    calls = run_batch(model, batch, run, lambda runner: step.forward_all(runner, read))
+    parts = [(call.targets, call.result[0]) for call in calls if call.result is not None]
+    return spread(parts, torch.Size([len(batch.token_ids), batch.width]))
 
 
 def _scoring(input_ids: Tensor, batch: Sequences, options: ScoreOptions) -> Read:

@@ -28,9 +28,18 @@ def causal_lm(model: nn.Module) -> Any:
         raise TypeError(f"model must be a Transformers model or a wrapper of one; got {type(model).__name__}")
     if inner.config.is_encoder_decoder:
         raise TypeError(f"model must be a causal language model; {type(inner).__name__} is an encoder-decoder")
-    if inner.get_output_embeddings() is None and not inner.can_generate():
-        raise TypeError(f"model must be a causal language model; {type(inner).__name__} has no head over a vocabulary")
     return inner
+
+
+def has_head(model: nn.Module) -> bool:
+    """A backbone or a classifier has none, and gives only its hidden states."""
+    return (inner := causal_lm(model)).get_output_embeddings() is not None or inner.can_generate()
+
+
+def check_head(model: nn.Module) -> None:
+    if not has_head(model):
+        name = type(causal_lm(model)).__name__
+        raise TypeError(f"model must be a causal language model; {name} has no head over a vocabulary")
 
 
 def logits_of(model: nn.Module, output: Any) -> Tensor:

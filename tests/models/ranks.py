@@ -17,7 +17,13 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import MixedPrecision, MixedPrecisionPolicy, fully_shard
 
 import rlkernels as rk
-from rlkernels.integrations.transformers import model_logprobs, model_policy_backward, model_policy_loss
+from rlkernels.integrations.transformers import (
+    model_divergence,
+    model_hidden_states,
+    model_logprobs,
+    model_policy_backward,
+    model_policy_loss,
+)
 from rlkernels.models import dispatch, pool
 from rlkernels.models.api import Pool
 from tests.models import vision
@@ -31,8 +37,10 @@ from tests.models.support import (
     assert_near,
     embedded,
     gradient,
+    own_divergence,
     own_log_softmax,
     own_logprobs,
+    own_states,
     padded,
     tiny_hybrid,
     tiny_model,
@@ -460,6 +468,59 @@ def a_pool_moves_any_value_there_and_back():
     ragged = pooled.take(ids[..., None].expand(-1, -1, 1 + dist.get_rank()), fill=-100)
     is_given = pooled.attention_mask[..., None] & (torch.arange(2) < widths[:, None, None])
     assert torch.equal(ragged, pooled.input_ids[..., None].where(is_given, -100))
+
+
+def distils(wrap, wrap_other, build=tiny_model):
+    """Without `wrap_other`, the other is the model without its adapter."""
+    plain, model = build(), wrap(build())
+    plain_other = tiny_model(hidden_size=24) if wrap_other else tiny_model()
+    other = wrap_other and wrap_other(tiny_model(hidden_size=24))
+    options = {"metric": "reverse_kl", "reduction": "token-sum", "normalizer": 0.5}
+    for shares, how in (
+        (DEEP_AND_FLAT, {"max_tokens": MAX_TOKENS, "backward": True}),
+        (ONE_EMPTY, {"max_tokens": MAX_TOKENS, "backward": True}),
+        (SCATTERED, {}),
+    ):
+        parts = [own_divergence(plain, plain_other, padded(each), "reverse_kl").sum() for each, _ in shares if each]
+        expected = gradient(plain, sum(parts))
+        loss = model_divergence(model, other, *own_share(shares)[0], **options, **how)
+        if not how:
+            getattr(model, "backward", torch.Tensor.backward)(loss)
+        assert_near(collected_gradient(model, plain), expected)
+
+
+def with_adapter():
+    import peft
+
+    return peft.get_peft_model(tiny_model(), peft.LoraConfig(r=2, init_lora_weights=False, target_modules=["v_proj"]))
+
+
+def fsdp2_with_adapter(model):
+    for module in (*model.get_base_model().model.layers, model):
+        fully_shard(module, mesh=init_device_mesh("cpu", (dist.get_world_size(),)))
+    return model
+
+
+def gives_states(wrap):
+    plain, model = tiny_model(), wrap(tiny_model())
+    for shares in (SCATTERED, ONE_EMPTY):
+        expected = gradient(plain, sum(own_states(plain, padded(each)).sin().sum() for each, _ in shares if each))
+        (2 * model_hidden_states(model, *own_share(shares)[0][:2]).sin().sum()).backward()
+        assert_near(collected_gradient(model, plain), expected)
+
+
+HEAD_APART = functools.partial(fsdp2, head_apart=True)
+CASES |= {
+    "divergence of fsdp2 from fsdp2": lambda: distils(HEAD_APART, HEAD_APART),
+    "divergence of fsdp1 from fsdp1": lambda: distils(fsdp1, fsdp1),
+    "divergence of ddp from fsdp2": lambda: distils(ddp, HEAD_APART),
+    "divergence of ddp from a whole model": lambda: distils(ddp, lambda other: other),
+    "divergence of fsdp2 from itself without its adapter": lambda: distils(fsdp2_with_adapter, None, with_adapter),
+    "hidden states under ddp": lambda: gives_states(ddp),
+    "hidden states under fsdp1": lambda: gives_states(fsdp1),
+    "hidden states under fsdp2": lambda: gives_states(fsdp2),
+}
+DEEPSPEED_CASES["divergence of zero 3 from zero 3"] = lambda: distils(deepspeed_engine, deepspeed_engine)
 
 
 if __name__ == "__main__":

@@ -179,6 +179,30 @@ def own_logprobs(model, batch, **options):
     return picked.where(batch.mask.bool(), 0)
 
 
+def own_divergence(model, other, batch, metric, beta=0.5, temperature=1.0):
+    temperature = torch.as_tensor(temperature, dtype=torch.float64).view(-1, 1, 1)
+    with torch.no_grad():
+        log_q = own_log_softmax(other, batch, temperature)
+    log_p = own_log_softmax(model, batch, temperature)
+    p, q = log_p.exp(), log_q.exp()
+    log_m = (beta * q + (1 - beta) * p).log()
+    terms = {
+        "kl": q * (log_q - log_p),
+        "reverse_kl": p * (log_p - log_q),
+        "jsd": beta * q * (log_q - log_m) + (1 - beta) * p * (log_p - log_m),
+        "tv": (p - q).abs() / 2,
+    }
+    return terms[metric].sum(-1) * batch.mask
+
+
+def own_states(model, batch):
+    rows = []
+    for ids, real in zip(batch.input_ids, batch.attention_mask.bool(), strict=True):
+        states = model(input_ids=ids[real][None], output_hidden_states=True).hidden_states[-1][0]
+        rows.append(states.new_zeros((len(real), states.shape[1])).index_copy(0, real.nonzero()[:, 0], states))
+    return torch.stack(rows)
+
+
 def upstream(batch):
     return torch.randn(batch.mask.shape, generator=torch.Generator().manual_seed(1))
 

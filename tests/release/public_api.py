@@ -4,6 +4,7 @@ import argparse
 import dataclasses
 import importlib
 import inspect
+import re
 from abc import ABC
 from pathlib import Path
 from unittest import mock
@@ -34,7 +35,7 @@ def signature(function, hidden=()):
     """Names, kinds and defaults. Annotations print differently in each Python."""
     parameters = inspect.signature(function).parameters.values()
     shown = [p.replace(annotation=p.empty) for p in parameters if p.name not in ("self", *hidden)]
-    return str(inspect.Signature(shown))
+    return re.sub(r" at 0x\w+", "", str(inspect.Signature(shown)))
 
 
 def describe_class(name, kind):

@@ -10,6 +10,7 @@ from rlkernels.ops.distributed.collectives import Group
 
 class Sharding:
     is_out_of_step = False  # a forward has failed here, and left the other ranks waiting for weights
+    frees_weights = False  # the weights of a module are whole only inside its forward
 
     def __init__(self, model: nn.Module) -> None:
         self.model = model

@@ -22,6 +22,7 @@ class DeepSpeed(Sharding):
         super().__init__(model)
         self._engine = engine
         self._hooked = [module for module in model.modules() if "ds_id" in vars(module)]
+        self.frees_weights = bool(self._hooked)
 
     def groups(self) -> "list[Group | None]":
         if self._engine is not None:

@@ -18,7 +18,7 @@ from rlkernels.ops.distributed.collectives import Group
 class _InUnits(Sharding, ABC):
     def __init__(self, model: nn.Module, units: list[Any]) -> None:
         super().__init__(model)
-        self._units = units
+        self._units, self.frees_weights = units, bool(units)
 
     @contextmanager
     def completing_forward(self) -> Iterator[None]:
