@@ -73,6 +73,12 @@ def readable(values: Tensor) -> Tensor:
     return values.resolve_neg() if values.is_neg() else values
 
 
+def saveable(values: Tensor) -> Tensor:
+    """A sampler or a teacher may have made it in inference mode, and autograd refuses to save such a tensor."""
+    refused = not torch.compiler.is_compiling() and values.is_inference() and torch.is_grad_enabled()
+    return values.clone() if refused else values
+
+
 def result_dtype(values: Tensor) -> torch.dtype:
     return torch.float64 if values.dtype is torch.float64 else torch.float32
 

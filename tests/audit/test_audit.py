@@ -88,7 +88,7 @@ def test_an_op_that_raises_in_one_dtype_fails_and_stops_nothing(only, monkeypatc
     assert status == 1 and report["targets"][0]["ops"]["policy_loss"]["passed"]
     assert {(found["op"], found["dtype"], found["problem"]) for found in report["targets"][0]["mismatches"]} == {
         (op, "bfloat16", "raised AttributeError: an absent function")
-        for op in ("linear_logprobs", "linear_policy_loss")
+        for op in ("linear_logprobs", "linear_policy_loss", "linear_divergence")
     }
 
 

@@ -4,6 +4,7 @@ import pytest
 import torch
 
 import rlkernels as rk
+from tests.support.divergence import METRICS, run_divergence, run_plain_divergence
 from tests.support.targets import REFERENCE, TRITON
 from tests.support.tokens import assert_same_bits, make_batch, run_drift, run_loss, run_mask
 from tests.support.trees import differentiate, make_states, row_of, run_tree
@@ -71,6 +72,23 @@ def test_a_real_head_is_as_close_to_float64_as_torch(gpu, vocab_size, need_gigab
         ours = run_linear(TRITON, head, ids, mask, entropy=True, **options)
         ratios = [error(mine, exact) / error(its, exact) for mine, its, exact in zip(ours, plain, oracle, strict=True)]
         assert max(ratios[:2]) <= 1.01 and max(ratios[2:]) <= 1.5, (options, ratios)
+
+
+@pytest.mark.parametrize("metric", METRICS)
+def test_a_small_divergence_of_real_heads_keeps_its_digits(gpu, metric, need_gigabytes):
+    """A KL near 1e-6, in two chunks of rows, through half-precision products with a float32 output."""
+    need_gigabytes(16)
+    generator = torch.Generator().manual_seed(0)
+    sizes = ((600, 896), (151_936, 896), (151_936,))
+    hidden, weight, noise = (torch.randn(size, generator=generator) for size in sizes)
+    head = [hidden.bfloat16(), (0.1 * weight).bfloat16()]
+    other = [*head, (1.4e-3 * noise).bfloat16()]
+    values, *gradients = run_divergence(TRITON, head, other, metric=metric, scratch_bytes=6 * 10**8)
+    exact, *exact_gradients = run_plain_divergence(head, other, metric=metric, device=gpu)
+    torch.testing.assert_close(values.double(), exact, rtol=1e-2, atol=0)
+    # That of the total variation jumps where a token's two probabilities cross.
+    for gradient, expected in zip(gradients, exact_gradients, strict=True) if metric != "tv" else ():
+        assert (gradient - expected).norm() < 2e-2 * expected.norm()
 
 
 def test_many_quantiles_of_keys_that_are_spread_out_and_bunched_up(device):

@@ -26,7 +26,7 @@ def heads_of(logits, other_logits):
 
 
 def _distribution(head, temperature, logit_scale, softcap):
-    z = F.linear(*head) * logit_scale
+    z = F.linear(*head).to(torch.promote_types(head[0].dtype, torch.float32)) * logit_scale
     z = z if softcap is None else softcap * torch.tanh(z / softcap)
     return Categorical(logits=z / (temperature[..., None] if isinstance(temperature, torch.Tensor) else temperature))
 
@@ -43,10 +43,12 @@ def plain_divergence(head, other, metric, beta=0.5, temperature=1.0, **options):
     return kl_divergence(q, p) if metric == "kl" else kl_divergence(p, q)
 
 
-def run_oracle(head, other, mask=None, *, reduce=lambda values: values, upstream=None, **options):
-    """In float64: the result, then the gradients of `head`."""
-    leaves = [leaf(x.double()) for x in head]
-    values = plain_divergence(leaves, [x.double() for x in other], **options)
+def run_plain_divergence(
+    head, other, mask=None, *, reduce=torch.clone, upstream=None, dtype=torch.float64, device="cpu", **options
+):
+    """The result, then the gradients of `head`. In float64 it is the oracle."""
+    leaves = [leaf(x.to(dtype), device) for x in head]
+    values = plain_divergence(leaves, [x.to(device, dtype) for x in other], **options)
     return with_gradients([reduce(values if mask is None else values * mask)], leaves, upstream)
 
 

@@ -1,6 +1,5 @@
 """`linear_divergence`."""
 
-from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
@@ -8,29 +7,23 @@ from torch import Tensor
 
 from rlkernels._checks import check_choice, check_number
 from rlkernels.backends.interface import LossSpec, Tokens
-from rlkernels.backends.vocab_interface import IGNORED_ID, METRICS, Metric, Softmax
+from rlkernels.backends.vocab_interface import IGNORED_ID, METRICS, Metric
 from rlkernels.objectives import Reinforce
 from rlkernels.ops.arguments import FLOAT_DTYPES, check_tensor, is_dtensor, result_dtype, warn_of_lost_gradients
 from rlkernels.ops.distributed import collectives, dtensors
 from rlkernels.ops.head import loop, scoring
+from rlkernels.ops.head.divergence import Comparison, Heads, attached_divergence, policy_head
 from rlkernels.ops.head.head import (
-    DIFFERENTIABLE,
-    Gradients,
     Head,
     HeadOptions,
-    Needed,
     check_head,
-    fake_gradients,
     head_options,
     sharded,
 )
-from rlkernels.ops.head.loss import LossInputs, token_gradients
-from rlkernels.ops.head.scoring import Scored
-from rlkernels.ops.head.tiling import Chunk, TiledHead, tile_heads
-from rlkernels.ops.registration import Derivative, Op
+from rlkernels.ops.head.loss import LossInputs
 from rlkernels.ops.schema import replaced
 from rlkernels.ops.tokens.inputs import gather_tokens
-from rlkernels.ops.tokens.policy_loss import attached_loss, loss_spec, run_loss
+from rlkernels.ops.tokens.policy_loss import loss_spec
 
 _ROWS = "hidden without its last dimension"  # what errors call the shape of the tokens
 
@@ -168,9 +161,11 @@ def scored_divergence(
     ids = ids if mask is None else torch.where(mask.bool(), ids, IGNORED_ID)
     head, own_options = _head(policy, ids, options, options.entropy, prefix="")
     other_head, other_options = _head(_detached(other), ids, options, False, prefix="other_")
-    heads = _Heads(head.hidden, head.weight, head.bias, head.ids, other_head)
-    arguments = heads, _Comparison(own_options, other_options, metric), tokens, spec
-    value, per_token, entropy = _divergence(*arguments) if group is None else _shard_divergence(*arguments, group)
+    heads = Heads(head.hidden, head.weight, head.bias, head.ids, other_head)
+    arguments = heads, Comparison(own_options, other_options, metric), tokens, spec
+    value, per_token, entropy = (
+        attached_divergence(*arguments) if group is None else _shard_divergence(*arguments, group)
+    )
     return ScoredDivergence(
         value.squeeze(0) if spec.reduction.per_token and len(shape) == 1 else value,
         per_token.view(shape),
@@ -187,20 +182,6 @@ def checked_metric(name: str, beta: float | None) -> Metric:
     # The kernels round it to float32, where it must not become 1.
     check_number("beta", beta, below=1 - 2.0**-25)
     return Metric(name, beta)
-
-
-class _Heads(NamedTuple):
-    hidden: Tensor
-    weight: Tensor
-    bias: Tensor | None
-    ids: Tensor
-    other: Head
-
-
-class _Comparison(NamedTuple):
-    policy: HeadOptions
-    other: HeadOptions
-    metric: Metric
 
 
 def _local(
@@ -272,15 +253,11 @@ def _head(
     )
 
 
-def _policy_head(heads: "_Heads | _ReducedInputs | _Saved") -> Head:
-    return Head(heads.hidden, heads.weight, heads.bias, heads.ids)
-
-
 @collectives.outside_graphs
 def _shard_divergence(
-    heads: _Heads, comparison: _Comparison, tokens: Tokens, spec: LossSpec, group: collectives.Group
+    heads: Heads, comparison: Comparison, tokens: Tokens, spec: LossSpec, group: collectives.Group
 ) -> tuple[Tensor, Tensor, Tensor]:
-    head, other, metric = _policy_head(heads), heads.other, comparison.metric
+    head, other, metric = policy_head(heads), heads.other, comparison.metric
     compared: dict[str, list[float]] = {
         "metric and beta": [METRICS.index(metric.name), float(metric.beta)],
         # These decide the chunks, and which of their rows have a gradient. Each chunk is a collective.
@@ -300,217 +277,5 @@ def _shard_divergence(
     elif other_shard.widths != shard.widths:
         _check_vocabularies(shard.vocab_size, other_shard.vocab_size)
         raise ValueError(f"other_weight must be sharded as weight is, {shard.widths}; got {other_shard.widths}")
-    comparison = _Comparison(options, comparison.other._replace(shard=shard), metric)
-    return _divergence(heads._replace(other=other), comparison, tokens, spec)
-
-
-def _divergence(
-    heads: _Heads, comparison: _Comparison, tokens: Tokens, spec: LossSpec
-) -> tuple[Tensor, Tensor, Tensor]:
-    """The value, and the flat divergences and entropies."""
-    head = _policy_head(heads)
-    needed = loop.needed_gradients(head)
-    if any(needed) and not spec.reduction.per_token:
-        options = _ReducedOptions(comparison, spec, loop.plan_gradients(head, needed))
-        result = _reduced_op(_ReducedInputs(*heads, tokens), options)
-        return result.value, result.per_token, result.entropy
-    per_token, entropy = _per_token_op(heads, comparison)
-    value = attached_loss(_with_divergences(tokens, per_token), spec, comparison.policy.backend).loss
-    return value, per_token.detach(), entropy.detach()
-
-
-def _with_divergences(tokens: Tokens, per_token: Tensor) -> Tokens:
-    return replaced(tokens, logprobs=-per_token.view(tokens.logprobs.shape))
-
-
-class _PerToken(NamedTuple):
-    per_token: Tensor
-    entropy: Tensor  # empty unless it was asked for
-
-
-class _ChunkDivergence:
-    """The loop's loss. `grad_rows` is the gradient of each row's divergence, if any gradient is needed."""
-
-    def __init__(self, head: TiledHead, other: TiledHead, metric: Metric, grad_rows: Tensor | None) -> None:
-        self._head, self._other, self._metric, self._grad_rows = head, other, metric, grad_rows
-        self._live = head.live()
-        self.out = _PerToken._make(x.zero_() for x in _empty_per_token(head.head, head.options))
-        # Those of every row, so that the loop may leave some out.
-        self._constants = head.head.ids.new_empty((2, len(self._live), 4), dtype=torch.float64)
-        self._slopes = torch.zeros_like(self.out.per_token)
-
-    def add_scores(self, chunk: Chunk, scored: Scored) -> None:
-        head, other, rows = self._head, self._other, chunk.rows
-        constants = _softmax_constants(head, rows, scored), _softmax_constants(other, rows, other.score_and_keep(chunk))
-        sums = scored.totals.new_zeros((len(rows), 2))
-        for logits, other_logits in zip(head.kept, other.kept, strict=True):
-            softmaxes = _softmax(head, logits, constants[0]), _softmax(other, other_logits, constants[1])
-            head.kernels.divergence_sums(*softmaxes, self._metric, sums)
-        if shard := head.options.shard:
-            sums = collectives.all_gather(sums, shard.group).sum(0)
-
-        values, slopes = sums.where(self._live[rows, None], 0).to(self._slopes.dtype).unbind(1)
-        self._constants[:, rows], self._slopes[rows] = torch.stack(constants), slopes
-        self.out.per_token[rows] = values.clamp(min=0)  # an underflow may leave a term just below 0
-        if head.options.entropy:
-            self.out.entropy[rows] = scored.entropy
-
-    def upstream(self, chunk: Chunk) -> Tensor:
-        assert self._grad_rows is not None
-        gradient = self._grad_rows[chunk.rows]
-        return torch.stack([gradient, torch.where(gradient == 0, 0, gradient * self._slopes[chunk.rows])], 1)
-
-    def tile_gradient(self, active: loop.ActiveRows) -> loop.TileGradient:
-        head, other = self._head, self._other
-        constants, other_constants = self._constants.index_select(1, active.chunk.rows)
-
-        def write_gradient(columns: slice, logits: Tensor, out: Tensor) -> None:
-            other_logits = active.of(other.kept[columns.start // other.tiling.columns])
-            softmaxes = _softmax(head, logits, constants), _softmax(other, other_logits, other_constants)
-            head.kernels.divergence_gradient(*softmaxes, self._metric, active.upstream, out)
-
-        return write_gradient
-
-
-def _softmax_constants(head: TiledHead, rows: Tensor, scored: Scored) -> Tensor:
-    (peak, mass, _), ones = scored.totals.unbind(1), scored.totals.new_ones(len(rows))
-    inv_temperature, inv_softcap = head.options.transform.of_rows(rows)
-    return torch.stack([peak, mass, ones * inv_temperature, ones * (0.0 if inv_softcap is None else inv_softcap)], 1)
-
-
-def _softmax(head: TiledHead, logits: Tensor, constants: Tensor) -> Softmax:
-    return Softmax(logits, constants, head.options.transform.inv_softcap is not None)
-
-
-def _run(
-    head: Head, other: Head, comparison: _Comparison, plan: loop.GradientPlan, grad_rows: Tensor | None
-) -> tuple[_PerToken, loop.KeptGradients]:
-    tiled, other_tiled = tile_heads((head, comparison.policy), (other, comparison.other), keep_logits=True)
-    tiled.check_rows()
-    other_tiled.check_rows()
-    loss, live = _ChunkDivergence(tiled, other_tiled, comparison.metric, grad_rows), tiled.live()
-    groups = [[chunk] for chunk in tiled.chunks(tiled.rows_to_multiply(live), live)]
-    return loss.out, loop.run_loop(tiled, loss, groups, plan)
-
-
-def _empty_per_token(head: Head, options: HeadOptions) -> _PerToken:
-    n_rows, dtype = head.ids.shape[0], result_dtype(head.hidden)
-    return _PerToken(
-        head.ids.new_empty(n_rows, dtype=dtype), head.ids.new_empty(n_rows if options.entropy else 0, dtype=dtype)
-    )
-
-
-# With a reduction, each row's share of the result is known beforehand, so the forward takes the gradients.
-
-
-class _ReducedInputs(NamedTuple):
-    hidden: Tensor
-    weight: Tensor
-    bias: Tensor | None
-    ids: Tensor
-    other: Head
-    tokens: Tokens
-
-
-class _ReducedOptions(NamedTuple):
-    comparison: _Comparison
-    spec: LossSpec
-    gradients: loop.GradientPlan
-
-
-class _Reduced(NamedTuple):
-    value: Tensor
-    per_token: Tensor
-    entropy: Tensor
-    grad_hidden: Tensor | None
-    hidden_factors: Tensor | None
-    grad_weight: Tensor | None
-    grad_bias: Tensor | None
-
-
-def _reduced(inputs: _ReducedInputs, options: _ReducedOptions) -> _Reduced:
-    (comparison, spec, plan), backend = options, options.comparison.policy.backend
-    grad_rows = -token_gradients(run_loss(inputs.tokens, spec, True, backend), slice(None))
-    out, gradients = _run(_policy_head(inputs), inputs.other, comparison, plan, grad_rows)
-    value = run_loss(_with_divergences(inputs.tokens, out.per_token), spec, False, backend).loss
-    return _Reduced(value, *out, *gradients)
-
-
-def _fake_reduced(inputs: _ReducedInputs, options: _ReducedOptions) -> _Reduced:
-    head = _policy_head(inputs)
-    out = _empty_per_token(head, options.comparison.policy)
-    return _Reduced(out.per_token.new_empty(()), *out, *loop.fake_kept_gradients(head, options.gradients.needed))
-
-
-def _reduced_backward(
-    saved: loop.KeptGradients, options: _ReducedOptions, needed: Sequence[bool], grad_value: Tensor
-) -> Gradients:
-    return loop.scale_kept(saved, options.gradients, needed, grad_value)
-
-
-# Without one, the backward runs the loop again.
-
-
-class _Saved(NamedTuple):
-    hidden: Tensor
-    weight: Tensor
-    bias: Tensor | None
-    ids: Tensor
-    other_hidden: Tensor
-    other_weight: Tensor
-    other_bias: Tensor | None
-
-
-class _GradientInputs(NamedTuple):
-    grad_rows: Tensor
-    saved: _Saved
-
-
-class _GradientOptions(NamedTuple):
-    comparison: _Comparison
-    needed: Needed
-
-
-def _per_token(heads: _Heads, comparison: _Comparison) -> _PerToken:
-    head = _policy_head(heads)
-    return _run(head, heads.other, comparison, loop.plan_gradients(head, Needed(False, False, False)), None)[0]
-
-
-def _save(heads: _Heads, out: _PerToken) -> _Saved:
-    return _Saved(*_policy_head(heads), heads.other.hidden, heads.other.weight, heads.other.bias)
-
-
-def _per_token_backward(
-    saved: _Saved, comparison: _Comparison, needed: Sequence[bool], grad_rows: Tensor
-) -> list[Tensor | None]:
-    gradients = _gradients_op(_GradientInputs(grad_rows, saved), _GradientOptions(comparison, Needed(*needed)))
-    return [gradient if wanted else None for gradient, wanted in zip(gradients, needed, strict=True)]
-
-
-def _gradients(inputs: _GradientInputs, options: _GradientOptions) -> Gradients:
-    saved = inputs.saved
-    grad_rows = inputs.grad_rows.where(saved.ids[:, 0] != IGNORED_ID, 0)
-    ids = saved.ids.where(grad_rows[:, None] != 0, IGNORED_ID)
-    head = Head(saved.hidden, saved.weight, saved.bias, ids)
-    other = Head(saved.other_hidden, saved.other_weight, saved.other_bias, ids)
-    plan = loop.plan_gradients(head, options.needed)
-    _, kept = _run(head, other, options.comparison, plan, grad_rows)
-    return loop.scale_kept(kept, plan, options.needed, grad_rows.new_ones(()))
-
-
-# The host reads which rows are live, and which of them have a gradient.
-_reduced_op = Op(
-    "linear_divergence_reduced",
-    _reduced,
-    _fake_reduced,
-    Derivative(("value",), DIFFERENTIABLE, loop.save_kept, _reduced_backward),
-    syncs=True,
-)
-_per_token_op = Op(
-    "linear_divergence",
-    _per_token,
-    lambda heads, comparison: _empty_per_token(_policy_head(heads), comparison.policy),
-    Derivative(("per_token",), DIFFERENTIABLE, _save, _per_token_backward),
-    syncs=True,
-)
-_gradients_op = Op("linear_divergence_backward", _gradients, fake_gradients, syncs=True)
+    comparison = Comparison(options, comparison.other._replace(shard=shard), metric)
+    return attached_divergence(heads._replace(other=other), comparison, tokens, spec)

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from rlkernels import backends
 from rlkernels.backends.vocab_interface import IGNORED_ID, Operand, Terms, Tile, Transform, VocabBackend
-from rlkernels.ops.arguments import INDEX_DTYPES, check_tensor, readable, result_dtype
+from rlkernels.ops.arguments import INDEX_DTYPES, check_tensor, readable, result_dtype, saveable
 from rlkernels.ops.distributed import collectives
 from rlkernels.ops.head import scoring
 from rlkernels.ops.head.head import (
@@ -60,10 +60,7 @@ def flat_support(support_ids: Tensor | None, token_ids: Tensor) -> Tensor | None
             f"support_ids must have the shape of token_ids, {list(token_ids.shape)}, and one more dimension; "
             f"got {list(support_ids.shape)}"
         )
-    # A sampler may have made them in inference mode, and autograd refuses to save such a tensor.
-    if not torch.compiler.is_compiling() and support_ids.is_inference() and torch.is_grad_enabled():
-        support_ids = support_ids.clone()
-    return support_ids.reshape(token_ids.numel(), support_ids.shape[-1])
+    return saveable(support_ids).reshape(token_ids.numel(), support_ids.shape[-1])
 
 
 def to_compare(support: Tensor | None, ids: Tensor, scratch_bytes: int = 0) -> dict[str, list[float]]:

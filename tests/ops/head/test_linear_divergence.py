@@ -8,7 +8,7 @@ import torch
 import rlkernels as rk
 from rlkernels.ops.head import products
 from rlkernels.ops.head.linear_divergence import DivergenceOptions, Policy, scored_divergence
-from tests.support.divergence import CAPPED, METRICS, heads_of, make_heads, run_divergence, run_oracle
+from tests.support.divergence import CAPPED, METRICS, heads_of, make_heads, run_divergence, run_plain_divergence
 from tests.support.heads import CPU, Work, peak_bytes, set_limits
 from tests.support.tokens import assert_same_bits
 from tests.support.vocab import HALVES, assert_near, leaf, make_head, with_gradients
@@ -28,24 +28,24 @@ def small_tiles(monkeypatch):
 def test_values_and_gradients(target, metric, reduction, small_tiles):
     heads, options = make_heads((2, 3), 70), {"metric": metric, **({"beta": 0.1} if metric == "jsd" else {})}
     options |= {} if reduction == "none" else CAPPED
-    expected = run_oracle(*heads, MASK, reduce=torch.clone if reduction == "none" else torch.sum, **options)
+    expected = run_plain_divergence(*heads, MASK, reduce=torch.clone if reduction == "none" else torch.sum, **options)
     assert_near(run_divergence(target, *heads, MASK, reduction=reduction, **options), expected)
 
 
 def test_a_row_of_several_blocks_with_one_softcap_and_a_temperature_for_each_token(target):
     heads = make_heads((2,), 4100)
     options = {"metric": "jsd", "other_softcap": 5.0, "temperature": torch.tensor([0.5, 2.0])}
-    assert_near(run_divergence(target, *heads, **options), run_oracle(*heads, **options))
+    assert_near(run_divergence(target, *heads, **options), run_plain_divergence(*heads, **options))
 
 
 @pytest.mark.parametrize("dtype", HALVES, ids=str)
 def test_half_precision_logits_are_rounded_only_on_request(target, dtype):
     head, other = ([x / 3 for x in head[:2]] for head in make_heads((2,), 70, dtype))
-    assert_near(run_divergence(target, head, other, metric="kl"), run_oracle(head, other, metric="kl"))
+    assert_near(run_divergence(target, head, other, metric="kl"), run_plain_divergence(head, other, metric="kl"))
 
     rounded = [[torch.eye(2), (hidden.float() @ weight.float().T).to(dtype).T] for hidden, weight in (head, other)]
     results = run_divergence(target, head, other, metric="kl", logits_dtype=dtype)
-    assert_near(results[:1], run_oracle(*rounded, metric="kl")[:1])
+    assert_near(results[:1], run_plain_divergence(*rounded, metric="kl")[:1])
     assert [x.dtype for x in results] == [torch.float32, dtype, dtype]
 
 
@@ -61,16 +61,18 @@ def test_a_late_loss_scale_saves_tiny_gradients_and_a_far_teacher_overflows_noth
     other[2][::2] -= 640
     options = {"metric": "reverse_kl", "upstream": [torch.tensor(2.0**20)]}
     actual = run_divergence(CPU, head, other, MASK, normalizer=2.0**28, **SUM, **options)
-    assert_near(actual, run_oracle(head, other, MASK, reduce=lambda x: x.sum() / 2**28, **options))
+    assert_near(actual, run_plain_divergence(head, other, MASK, reduce=lambda x: x.sum() / 2**28, **options))
 
 
 def test_the_heads_may_differ_in_dtype_and_autocast_rounds_both():
     (head, _), (_, other) = make_heads((4,), 70), make_heads((4,), 70, torch.bfloat16)
-    assert_near(run_divergence(CPU, head, other, metric="kl"), run_oracle(head, other, metric="kl"))
+    assert_near(run_divergence(CPU, head, other, metric="kl"), run_plain_divergence(head, other, metric="kl"))
     head, other = ([x.float() / 3 for x in tensors] for tensors in (head, other))
     with torch.autocast("cpu", torch.bfloat16):
         actual = run_divergence(CPU, head, other, metric="kl")
-    assert_near(actual, run_oracle(*([x.bfloat16() for x in tensors] for tensors in (head, other)), metric="kl"))
+    assert_near(
+        actual, run_plain_divergence(*([x.bfloat16() for x in tensors] for tensors in (head, other)), metric="kl")
+    )
 
 
 @pytest.mark.parametrize("metric", METRICS)
@@ -93,7 +95,7 @@ def test_reductions_and_weights_are_those_of_policy_loss(reduction, small_tiles)
 
     options = {"metric": "jsd", "reduction": reduction}
     actual = run_divergence(CPU, *heads, MASK, weights=weights, **options)
-    assert_near(actual, run_oracle(*heads, MASK, metric="jsd", reduce=reduce))
+    assert_near(actual, run_plain_divergence(*heads, MASK, metric="jsd", reduce=reduce))
 
     packed = [[hidden.flatten(0, 1), *parameters] for hidden, *parameters in heads]
     options |= {"weights": weights.flatten(), "cu_seqlens": torch.tensor([0, 3, 6])}
@@ -116,7 +118,7 @@ def test_policies_that_nearly_agree(target, metric, spread):
     generator, vocab_size = torch.Generator().manual_seed(0), 2000 if target.interpreted else 151_936
     logits = spread * torch.randn(vocab_size, generator=generator) + 20
     heads = heads_of(logits, logits + 1.4e-3 * torch.randn(vocab_size, generator=generator) - 7)
-    actual, expected = run_divergence(target, *heads, metric=metric), run_oracle(*heads, metric=metric)
+    actual, expected = run_divergence(target, *heads, metric=metric), run_plain_divergence(*heads, metric=metric)
     torch.testing.assert_close(actual[0].double(), expected[0], rtol=5e-3, atol=0)
     if metric != "tv":  # whose gradient jumps where a token's two probabilities cross
         assert (actual[3] - expected[3]).norm() < 5e-3 * expected[3].norm()
@@ -155,7 +157,7 @@ def test_logits_of_minus_infinity(target, metric, narrow_policy, narrow_other, r
 def test_tokens_that_neither_policy_can_give_change_nothing(target, metric):
     logits, other_logits = [0.5, -1.0, 2.0], [1.0, 1.0, 0.0]
     values, _, _, grad_bias = run_divergence(target, *heads_of([*logits, -INF], [*other_logits, -INF]), metric=metric)
-    expected = run_oracle(*heads_of(logits, other_logits), metric=metric)
+    expected = run_plain_divergence(*heads_of(logits, other_logits), metric=metric)
     assert_near([values, grad_bias[:3]], [expected[0], expected[3]])
 
 
@@ -186,6 +188,23 @@ def test_no_live_row(target, shape, reduction):
     assert results[0].shape == (shape if reduction == "none" else ()) and not any(x.any() for x in results)
 
 
+@pytest.mark.parametrize("vocab_size", [1, 257])
+def test_the_filler_of_the_last_block_takes_no_mass_under_a_softcap(target, vocab_size):
+    heads, options = (
+        heads_of([-20.0] * vocab_size, torch.linspace(-21, -19, vocab_size)),
+        {"metric": "kl", "softcap": 30.0},
+    )
+    assert_near(run_divergence(target, *heads, **options)[:1], run_plain_divergence(*heads, **options)[:1])
+
+
+def test_equal_rows_add_up_in_float32(monkeypatch):
+    set_limits(monkeypatch, rows=16)
+    one = make_heads((1,), 70, torch.bfloat16)
+    many = [[hidden.expand(1024, -1), *parameters] for hidden, *parameters in one]
+    expected = run_divergence(CPU, *one, metric="kl", **SUM)[2] * 1024
+    torch.testing.assert_close(run_divergence(CPU, *many, metric="kl", **SUM)[2], expected, rtol=2**-7, atol=0)
+
+
 def test_slices_transposes_and_an_expanded_gradient_are_as_their_copies():
     heads = [[hidden[:, :-1], weight.T.contiguous().T, bias] for hidden, weight, bias in make_heads((2, 4), 70)]
     copies, upstream = [[x.contiguous() for x in head] for head in heads], torch.tensor(0.5).expand(2, 3)
@@ -205,11 +224,31 @@ def test_scaling_a_retained_graph_and_an_edit_in_place(reduction):
     assert [x.grad for x in other] == [None, None]
 
 
+@pytest.mark.parametrize("reduction", ["none", "token-mean"])
+def test_a_teacher_may_run_in_inference_mode(reduction):
+    (head, other), options = make_heads((2, 3), 70), {"metric": "kl", "reduction": reduction}
+    with torch.inference_mode():
+        *inferred, mask = (x.clone() for x in (*other, MASK))
+    assert_same_bits(
+        run_divergence(CPU, head, inferred, mask, **options), run_divergence(CPU, head, other, MASK, **options)
+    )
+
+
+def test_a_teacher_that_fsdp_has_freed_is_needed_only_without_a_reduction():
+    head, other = make_heads((4,), 70)
+    inputs = leaf(head[0]), head[1], *other[:2]
+    reduced, per_token = (rk.linear_divergence(*inputs, metric="kl", reduction=name) for name in ("token-sum", "none"))
+    other[1].untyped_storage().resize_(0)
+    reduced.backward()
+    with pytest.raises(ValueError, match=r"other_weight, until the backward .* it has been freed"):
+        per_token.sum().backward()
+
+
 def test_one_weight_for_both_policies_gets_the_policys_gradient_alone():
     (hidden, weight, _), _ = make_heads((4,), 70)
     shared = leaf(weight)
     actual = with_gradients([rk.linear_divergence(hidden, shared, hidden / 2, shared, metric="kl")], [shared])
-    assert_near(actual, run_oracle([hidden, weight], [hidden / 2, weight], metric="kl")[::2])
+    assert_near(actual, run_plain_divergence([hidden, weight], [hidden / 2, weight], metric="kl")[::2])
 
 
 @pytest.mark.parametrize(
@@ -231,7 +270,7 @@ def test_the_backward_skips_rows_without_a_gradient():
     with Work() as work:
         actual = run_divergence(CPU, *heads, metric="kl", upstream=upstream)
     assert work.multiplications == (4 * (8 + 5) + 3 * (3 * 8 + 5)) * 70
-    assert_near(actual, run_oracle(*heads, metric="kl", upstream=upstream))
+    assert_near(actual, run_plain_divergence(*heads, metric="kl", upstream=upstream))
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
@@ -249,7 +288,7 @@ def test_what_a_trainer_logs(reduction, small_tiles):
     options = DivergenceOptions("tv", reduction=reduction, weights=torch.tensor([2.0, 0.0]), entropy=True)
     _, per_token, entropy = scored_divergence(Policy(leaf(head[0]), *head[1:]), Policy(*other), MASK, options)
     scores = rk.linear_logprobs(*head[:2], torch.zeros(2, 3, dtype=torch.int64), MASK, bias=head[2], entropy=True)
-    assert_near([per_token, entropy], [run_oracle(head, other, MASK, metric="tv")[0], scores.entropy])
+    assert_near([per_token, entropy], [run_plain_divergence(head, other, MASK, metric="tv")[0], scores.entropy])
     assert not (per_token.requires_grad or entropy.requires_grad)
 
 

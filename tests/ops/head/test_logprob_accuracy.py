@@ -7,6 +7,8 @@ import torch
 
 import rlkernels as rk
 from rlkernels.ops.head import products, tiling
+from tests.support.divergence import METRICS, run_divergence, run_plain_divergence
+from tests.support.heads import CPU
 from tests.support.vocab import error, leaf, make_logits, run_linear, run_plain_linear, run_plain_token, run_token
 
 SETTINGS = {"plain": {}, "temperature": {"temperature": 0.7}, "softcap": {"softcap": 30.0, "logit_scale": 2.0}}
@@ -94,3 +96,13 @@ def test_linear_policy_loss(dtype, native, bound, rows, monkeypatch):
     options = {"bias": leaves[2], "objective": rk.Reinforce(), "reduction": "token-sum"}
     loss, _, scores = rk.linear_policy_loss(*leaves[:2], ids, None, advantages, **options)
     assert max(ratios([scores.logprobs, *torch.autograd.grad(loss / 3, leaves)], plain, oracle)) <= bound
+
+
+@pytest.mark.parametrize("metric", METRICS)
+@pytest.mark.parametrize(("dtype", "bound"), [(torch.float32, 1.05), (torch.bfloat16, 1.5)], ids=str)
+@pytest.mark.parametrize("noise", [1e-2, 1.0], ids=["near", "far"])
+def test_linear_divergence(metric, dtype, bound, noise, several_tiles):
+    head, *_ = linear_case(96, dtype, "cpu")
+    other = [head[0] + noise * head[0].roll(1, 0), *head[1:]]
+    plain, oracle = (run_plain_divergence(head, other, metric=metric, dtype=x) for x in (dtype, torch.float64))
+    assert max(ratios(run_divergence(CPU, head, other, metric=metric), plain, oracle)) <= bound
