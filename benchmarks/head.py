@@ -146,39 +146,44 @@ def rivals(weight, batch):
     return {contender.name: contender for contender in contenders}
 
 
-def bare_products(hidden, weight, batch):
-    """Logits for the live rows, and the gradients from the rows that have one, into memory that is already mapped.
+def product_forms(live, rows, weight):
+    """A function for each product: the logits of `live`, and the gradients from `rows`, if there are any.
 
-    Each product takes the tile width and the layout that are fastest for it alone, so no one choice can beat them.
+    They write to memory that is already mapped. Each takes the tile width and the layout that are fastest for it alone,
+    so no one choice can beat them.
     """
+    matrix = weight.detach()
+    widths = {min(width, len(matrix)) for width in _TILE_WIDTHS}
+    logits = matrix.new_empty(len(live) * max(widths)).normal_()  # a GPU multiplies zeros faster
+    out = matrix.new_zeros(max(len(live), matrix.shape[1]) * max(*widths, matrix.shape[1]))
 
+    def gradient(tile):
+        return logits[: len(rows) * len(tile)].view(len(rows), len(tile))
+
+    def multiply(operands, width, transposed, n_columns=None):
+        for tile in matrix[:n_columns].split(width):
+            left, right = operands(tile)
+            left, right = (right.T, left.T) if transposed else (left, right)
+            torch.mm(left, right, out=out[: len(left) * right.shape[1]].view(len(left), -1))
+
+    def seconds_a_column(form):
+        n_columns = min(max(form.args[1], 2048), len(matrix))
+        return seconds_of(partial(form, n_columns)) / n_columns
+
+    def fastest_form(operands):
+        forms = [partial(multiply, operands, width, transposed) for width in widths for transposed in (False, True)]
+        return min(forms * _TRIALS, key=seconds_a_column)  # in rotation, so that no slow spell decides
+
+    products = [lambda tile: (live, tile.T)]
+    products += [lambda tile: (gradient(tile), tile)] if len(rows) else []
+    products += [lambda tile: (gradient(tile).T, rows)] if len(rows) and weight.requires_grad else []
+    return [*map(fastest_form, products)]
+
+
+def bare_products(hidden, weight, batch):
     def load():
-        live, rows, matrix = hidden[batch.mask], hidden[batch.has_gradient], weight.detach()
-        widths = {min(width, len(matrix)) for width in _TILE_WIDTHS}
-        logits = matrix.new_empty(len(live) * max(widths)).normal_()  # a GPU multiplies zeros faster
-        out = matrix.new_zeros(max(len(live), matrix.shape[1]) * max(*widths, matrix.shape[1]))
-
-        def gradient(tile):
-            return logits[: len(rows) * len(tile)].view(len(rows), len(tile))
-
-        def multiply(operands, width, transposed, n_columns=None):
-            for tile in matrix[:n_columns].split(width):
-                left, right = operands(tile)
-                left, right = (right.T, left.T) if transposed else (left, right)
-                torch.mm(left, right, out=out[: len(left) * right.shape[1]].view(len(left), -1))
-
-        def seconds_a_column(form):
-            n_columns = min(max(form.args[1], 2048), len(matrix))
-            return seconds_of(partial(form, n_columns)) / n_columns
-
-        def fastest_form(operands):
-            forms = [partial(multiply, operands, width, transposed) for width in widths for transposed in (False, True)]
-            return min(forms * _TRIALS, key=seconds_a_column)  # in rotation, so that no slow spell decides
-
-        products = [lambda tile: (live, tile.T), lambda tile: (gradient(tile), tile)]
-        products += [lambda tile: (gradient(tile).T, rows)] if weight.requires_grad else []
-        fastest = [*map(fastest_form, products)]
-        return lambda given, *_: [form() for form in fastest if given is hidden]  # they need no warm-up
+        forms = product_forms(hidden[batch.mask], hidden[batch.has_gradient], weight)
+        return lambda given, *_: [form() for form in forms if given is hidden]  # they need no warm-up
 
     return Contender(PRODUCTS, load, "floor")
 
