@@ -1,116 +1,141 @@
-"""A whole optimiser step on fixed rollouts, beside stock TRL's.
+"""TRL's update, and its whole iteration, beside stock TRL's.
 
-The batches are those of test_model.py, and there is no activation checkpointing. Each trainer cuts a batch into two
-micro-batches in its own way, and the two must give the same gradient norm. Memory is the peak above the weights and the
-optimiser's state, so it includes the gradients.
+An update is all that the trainer does with rollouts that it is handed, from tokenising to AdamW's step. An iteration
+also generates, with Transformers, for as long as the workload's longest completion. It then trains on the workload's
+own completions, since a random model never stops. There is no activation checkpointing and no KL penalty. On a CPU
+nothing is padded to a multiple, which would only slow TRL down. The two trainers must give the same gradient norm.
 """
 
 from functools import partial
+from typing import NamedTuple
 
 import pytest
 
+import rlkernels as rk
+from benchmarks import workloads
 from benchmarks.harness.contest import Case, ours, rival
 from benchmarks.harness.machine import ON_GPU
 from benchmarks.harness.section import Headline, Section
-from benchmarks.model import model_folder
-from benchmarks.test_model import BATCHES, GROUP_SIZE, LONG, SHORT, TURNS, rollouts
 
-MICRO_BATCHES = 2
-DTYPES = "float32", "bfloat16"
+GROUP_SIZE = 8
+WORDS = ["<pad>", "<eos>", *(f"w{index}" for index in range(2, workloads.VOCAB_SIZE))]
 
 
-def label_of(batch, dtype):
-    return f"TRL step, {batch.removeprefix('Model, ')}, {dtype}"
+class Setting(NamedTuple):
+    trainer: str
+    work: str
+    workload: str
+    micro_batch: int
+
+    @property
+    def label(self):
+        return f"{self.trainer} {self.work}, {self.workload.lower()}, micro-batches of {self.micro_batch}"
 
 
+UPDATES = [Setting("GRPO", "update", workload, size) for workload in workloads.WORKLOADS for size in (1, 2)]
+ITERATIONS = [Setting("GRPO", "iteration", workload, size) for workload in ("Maths", "Long prompt") for size in (1, 2)]
+RLOO = Setting("RLOO", "update", "Long prompt", 2)
 SECTION = Section(
     "A TRL step",
     """
-    This is one GRPO step of SmolLM2-135M-Instruct with AdamW and TRL's default loss, without generation. A batch is
-    four groups of four rollouts, and one group has zero advantage. Completions have 16 to 64 tokens, after a short
-    prompt of 32 or a long one of 128. Branching turns are conversations that share their first turns.
+    These are TRL's default losses with AdamW, on the model and the workloads of [a whole step](#a-whole-step). An
+    iteration is an update with its generation. The tokens are those that go through the model's forward.
 
     **Part of this gain comes from the CPU.** Without its Triton kernels, TRL's head is slow and also scores the prompts
-    and the padding.
+    and the padding. The counts of tokens hold on any device.
     """,
     order=10,
     headlines=[
-        Headline(
-            [label_of(batch, dtype) for dtype in DTYPES for batch in (SHORT, LONG, TURNS)],
-            "A whole GRPO training step",
-            {"TRL": "stock TRL"},
-        )
+        Headline([each.label for each in UPDATES], "TRL's GRPO update", {"TRL": "stock TRL"}),
+        Headline([each.label for each in ITERATIONS], "A whole TRL iteration", {"TRL": "stock TRL"}),
     ],
 )
 
 
-def as_generation(batch):
-    """In the form in which TRL holds the rollouts that it has sampled and rewarded."""
-    start = int(batch.mask.any(0).nonzero()[0])
-    return {
-        "prompt_ids": batch.input_ids[:, :start],
-        "prompt_mask": batch.attention_mask[:, :start].long(),
-        "completion_ids": batch.input_ids[:, start:],
-        "completion_mask": batch.attention_mask[:, start:].long(),
-        "tool_mask": batch.mask[:, start:].long(),
-        "advantages": batch.advantages,
-        "num_items_in_batch": batch.mask.sum(),
-    }
+def tokenizer():
+    from tokenizers import Tokenizer, models, pre_tokenizers
+    from transformers import PreTrainedTokenizerFast
+
+    words = Tokenizer(models.WordLevel({word: index for index, word in enumerate(WORDS)}, unk_token=WORDS[2]))
+    words.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
+    return PreTrainedTokenizerFast(tokenizer_object=words, pad_token=WORDS[0], eos_token=WORDS[1], padding_side="left")
 
 
 class Step:
     """Gives the gradient's norm. At a learning rate of 0 the optimiser does all its work and every step is the same."""
 
-    def __init__(self, host, dtype, output_dir, quick):
+    def __init__(self, host, setting, model, n_rollouts, output_dir, note_tokens):
         from datasets import Dataset
 
-        args = host.GRPOConfig(
+        args = getattr(host, setting.trainer + "Config")(
             str(output_dir),
-            model_init_kwargs={"dtype": dtype} | ({"num_hidden_layers": 1} if quick else {}),
             use_cpu=not ON_GPU,
             bf16=False,
             activation_checkpointing=False,
+            beta=0.0,
             learning_rate=0.0,
-            per_device_train_batch_size=8,
-            gradient_accumulation_steps=MICRO_BATCHES,
+            per_device_train_batch_size=setting.micro_batch,
+            gradient_accumulation_steps=n_rollouts // setting.micro_batch,
             num_generations=GROUP_SIZE,
+            generation_kwargs={"suppress_tokens": [0, 1]},
             report_to=[],
+            **({} if ON_GPU else {"pad_to_multiple_of": None}),
         )
         args._n_gpu = int(ON_GPU)  # or a machine with several would wrap the model in DataParallel
-        trainer = host.GRPOTrainer(model_folder(), lambda **_: [], args, Dataset.from_dict({"prompt": ["unused"]}))
-        trainer._generate_and_score_completions = as_generation
-        trainer.current_gradient_accumulation_steps = MICRO_BATCHES
-        trainer.model.train()
+        dataset = Dataset.from_dict({"prompt": ["unused"]})
+        self._trainer = trainer = getattr(host, setting.trainer + "Trainer")(
+            model, lambda score, **_: score, args, dataset, processing_class=tokenizer()
+        )
+        trainer.current_gradient_accumulation_steps = args.gradient_accumulation_steps
         trainer.create_optimizer()
-        self._trainer = trainer
+        self._generate, self._generates = trainer._generate_single_turn, setting.work == "iteration"
+        self._note_tokens, self._n_tokens = note_tokens, 0
+        model.get_input_embeddings().register_forward_pre_hook(self._count)
 
-    def __call__(self, batch):
-        trainer = self._trainer
-        for _ in range(MICRO_BATCHES):
-            trainer.training_step(trainer.model, batch, None)
+    def _count(self, _module, inputs):
+        self._n_tokens += inputs[0].numel()
+
+    def _completions(self, completions, *arguments, **keywords):
+        if self._generates:
+            self._trainer.generation_config.max_new_tokens = max(map(len, completions))
+            self._generate(*arguments, **keywords)
+        return completions if hasattr(self._trainer, "reward_clip_range") else (completions, None, None)
+
+    def __call__(self, rollouts):
+        trainer, self._n_tokens = self._trainer, 0
+        trainer._generate_single_turn = partial(self._completions, [each.completion for each in rollouts])
+        rows = [{"prompt": " ".join(WORDS[id] for id in each.prompt), "score": each.advantage} for each in rollouts]
+        for remaining in reversed(range(trainer.current_gradient_accumulation_steps)):
+            trainer.accelerator.sync_gradients = not remaining
+            trainer.training_step(trainer.model, rows, None)
         norm = trainer.accelerator.clip_grad_norm_(trainer.model.parameters(), trainer.args.max_grad_norm)
         trainer.optimizer.step()
         trainer.model.zero_grad()
+        self._note_tokens(self._n_tokens)
         return float(norm)
 
 
-def check(tolerance, theirs, expected):
-    assert theirs == pytest.approx(expected, rel=tolerance), f"gradient norm {theirs:.6g} for {expected:.6g}"
+def check(theirs, expected):
+    assert expected > 0 and theirs == pytest.approx(expected, rel=1e-3), (
+        f"gradient norm {theirs:.6g} for {expected:.6g}"
+    )
 
 
-@pytest.mark.parametrize("batch", [SHORT, LONG, TURNS])
-@pytest.mark.parametrize("dtype", DTYPES)
-def test_optimiser_step(bench, quick, dtype, batch, tmp_path, monkeypatch):
-    bench.skip_emulated(label_of(batch, dtype), dtype)
-    if quick and batch != LONG:
-        pytest.skip("in a quick run the batches are all the same")
+@pytest.mark.parametrize("setting", [*UPDATES, *ITERATIONS, RLOO], ids=lambda setting: setting.label)
+def test_step(bench, quick, setting, tmp_path, monkeypatch):
     monkeypatch.setenv("HF_HUB_DISABLE_TELEMETRY", "1")
     trl = pytest.importorskip("trl")
     import rlkernels.integrations.trl
 
-    fused, stock = (Step(host, dtype, tmp_path, quick) for host in (rlkernels.integrations.trl, trl))
-    small = (rollouts([(2, GROUP_SIZE, False)], 1, 2),)
-    inputs = small if quick else (BATCHES[batch](),)
-    agrees = partial(check, 1e-4 if dtype == "float32" else 2e-2)
-    case = Case(inputs, [ours(fused), rival("TRL", stock)], agrees, small_inputs=small, fresh_memory=True)
-    bench(label_of(batch, dtype), case)
+    workload = workloads.WORKLOADS[setting.workload]
+    small = workload(scale=1 / 64)
+    rollouts = small if quick else workload()
+    sizes = {"hidden_size": 32, "intermediate_size": 32, "head_dim": 8} if quick else {}
+    counts = {"distinct tokens": len(rk.prefix_tree(*workloads.padded(rollouts)[:2]).token_ids)}
+    fused, stock = (
+        Step(host, setting, workloads.dense_model(**sizes), len(rollouts), tmp_path, partial(counts.__setitem__, name))
+        for host, name in ((rlkernels.integrations.trl, "tokens run"), (trl, "tokens that TRL runs"))
+    )
+    fused(rollouts)  # the first step on so long a batch is also compared with the model's own forward
+    contenders = [ours(fused), rival("TRL", stock)]
+    bench(setting.label, Case((rollouts,), contenders, check, small_inputs=(small,), fresh_memory=True, counts=counts))

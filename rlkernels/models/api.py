@@ -7,13 +7,15 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from rlkernels.models import dispatch, patches, pooled, routers, wrappers
+from rlkernels.models import dispatch, patches, pooled, wrappers
 from rlkernels.models.dispatch import RunOptions
 from rlkernels.models.divergence import BatchDivergence
 from rlkernels.models.layouts import Layout
 from rlkernels.models.loss import BatchLoss, Step, needs_backward
 from rlkernels.models.pool import Pool
+from rlkernels.models.probe import Probe
 from rlkernels.models.readout import Readout, ScoreOptions
+from rlkernels.models.routers import balancing_loss
 from rlkernels.models.run import Work
 from rlkernels.models.scoring import (
     LossOfScores,
@@ -37,6 +39,8 @@ __all__ = [
     "Step",
     "Work",
     "backward_of_batch",
+    "balancing_loss",
+    "depends_on_tokens_alone",
     "measure_head",
     "model_divergence",
     "model_hidden_states",
@@ -46,6 +50,7 @@ __all__ = [
     "needs_backward",
     "read_positions",
     "reason_against_packing",
+    "reason_against_sharing",
     "score_batch",
     "score_outputs",
 ]
@@ -366,18 +371,17 @@ def score_batch(
     model_inputs: dict[str, Any],
     *,
     max_tokens: int | None = None,
-    router_loss: bool = False,
+    expert_use: bool = False,
     needs_gradient: Tensor | None = None,
     savings: bool = True,
     float32_head: bool = False,
     **options: Any,
-) -> tuple[TokenScores, Tensor | None]:
-    """`model_logprobs`, and with `router_loss` Mixtral's load-balancing loss over all real tokens."""
+) -> tuple[TokenScores, Tensor | None, Work]:
+    """`model_logprobs` with its work. `expert_use` asks for what `balancing_loss` needs of each sequence."""
     wanted, with_graph = ScoreOptions(**options), _builds_a_graph(model, max_tokens)
-    run = RunOptions(max_tokens, savings, float32_head, with_routers=router_loss, with_graph=with_graph)
+    run = RunOptions(max_tokens, savings, float32_head, with_routers=expert_use, with_graph=with_graph)
     batch = checked_batch(model, input_ids, attention_mask, mask, needs_gradient, model_inputs, wanted)
-    scores, routed, _ = scores_of(model, input_ids, batch, wanted, run)
-    return scores, routers.hosts_loss(model)(routed).to(input_ids.device) if router_loss else None
+    return scores_of(model, input_ids, batch, wanted, run)
 
 
 def backward_of_batch(
@@ -391,7 +395,8 @@ def backward_of_batch(
     max_tokens: int,
     score_all: bool = True,
     backward: Callable[[Tensor], object] = Tensor.backward,
-    router_loss: bool = False,
+    last_backward: Callable[[Tensor], object] | None = None,
+    expert_use: bool = False,
     needs_gradient: Tensor | None = None,
     savings: bool = True,
     float32_head: bool = False,
@@ -399,16 +404,16 @@ def backward_of_batch(
 ) -> tuple[TokenScores, Work]:
     """`model_policy_backward` for a host's own loss, which must be a sum over the sequences.
 
-    `loss_of(sequences, scores, router_losses)` returns the share of the sequences that a call has finished. It may be
+    `loss_of(sequences, scores, expert_use)` returns the share of the sequences that a call has finished. It may be
     asked again for the same ones if the batch is planned anew, which happens only before the first backward.
+    `last_backward` takes the place of `backward` in the step's last one, where a wrapper may reduce the gradients.
     """
     wanted = ScoreOptions(**options)
     run = RunOptions.of_step(model, backward, max_tokens, savings, float32_head, score_all)._replace(
-        with_routers=router_loss
+        with_routers=expert_use
     )
     batch = checked_batch(model, input_ids, attention_mask, mask, needs_gradient, model_inputs, wanted)
-    balancing_loss = routers.hosts_loss(model) if router_loss else None
-    return backward_of_scores(model, input_ids, batch, wanted, run, loss_of, backward, balancing_loss)
+    return backward_of_scores(model, input_ids, batch, wanted, run, loss_of, backward, last_backward)
 
 
 def reason_against_packing(model: nn.Module, device: torch.device) -> str | None:
@@ -417,6 +422,18 @@ def reason_against_packing(model: nn.Module, device: torch.device) -> str | None
         return "its recurrent or convolutional layers would run from one sequence into the next"
     layout, reason = dispatch.best_layout(model, device, Layout.PACKED)
     return reason if layout < Layout.PACKED else None
+
+
+def reason_against_sharing(model: nn.Module, device: torch.device) -> str | None:
+    """Why sequences cannot share a prefix, or None if they can."""
+    layout, reason = dispatch.best_layout(model, device, Layout.SHARED)
+    return reason if layout < Layout.SHARED else None
+
+
+def depends_on_tokens_alone(model: nn.Module, device: torch.device) -> bool:
+    """Whether it draws no random numbers, and nothing is attached to it that could tell two equal rows apart."""
+    dispatch.best_layout(model, device, Layout.PACKED)
+    return Probe.of(model).treats_equal_rows_alike(model, device)
 
 
 def measure_head(model: nn.Module, device: torch.device) -> None:

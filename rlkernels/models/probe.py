@@ -98,6 +98,11 @@ class Probe:
         )
         return min(ranks.gather(lowest(known.limit, _attached(model, known), Limit(known.proved, failure))))
 
+    def treats_equal_rows_alike(self, model: nn.Module, device: torch.device) -> bool:
+        """As far as `best_layout` has found."""
+        known = self.capabilities(model, device)
+        return not known.is_random and _attached(model, known) == NO_LIMIT
+
     def _prove(self, model: nn.Module, ranks: Ranks, known: Capabilities, device: torch.device, wanted: Layout) -> str:
         """Returns the reason if it was stopped by something that may pass, such as a failed allocation."""
         reader = head.Reader(self._tap, None) if wrappers.has_head(model) else StateReader()

@@ -58,21 +58,39 @@ def own_loss(model: nn.Module) -> BalancingLoss:
     return loss
 
 
-def hosts_loss(model: nn.Module) -> BalancingLoss:
-    """TRL takes Mixtral's formula for every family, and 0 for a dense member of one."""
-    inner = wrappers.causal_lm(model)
-    return lambda outputs: torch.zeros(()) if outputs is None else _by_formula(_mixtral_formula(), inner, outputs)
+def expert_use(model: nn.Module, outputs: Tensor | None, lengths: np.ndarray, device: torch.device) -> Tensor:
+    """`[n, 2, experts]`: how often each of the sequences chose an expert, and the sum of its probabilities for it."""
+    if outputs is None or not len(lengths):
+        return torch.zeros(len(lengths), 2, 1 if outputs is None else outputs.shape[2], device=device)
+    logits, top_k = _logits_and_top_k(wrappers.causal_lm(model), outputs)
+    probabilities = logits.float().softmax(-1)
+    chosen = torch.zeros_like(probabilities).scatter_(-1, logits.softmax(-1).topk(top_k).indices, 1)
+    by_token = torch.stack([chosen.sum(1), probabilities.sum(1)], 1)
+    return torch.stack([each.sum(0) for each in by_token.split(lengths.tolist())]).to(device)
+
+
+def balancing_loss(use: Tensor, totals: Tensor | None = None) -> Tensor:
+    """Mixtral's loss from a sum of `expert_use`. TRL takes it for every family, and 0 for a dense member of one.
+
+    With `totals`, the sum over a whole batch, it is the part of that batch's loss that `use` makes up.
+    """
+    n_chosen, probability = (use if totals is None else totals).detach().unbind(-2)
+    n_routings = probability.sum(-1).clamp(min=1)
+    return use.shape[-1] * (n_chosen * use[..., 1, :]).sum(-1) / n_routings**2
 
 
 def _by_formula(formula: Callable[..., Tensor], causal_lm: Any, outputs: Tensor) -> Tensor:
     if not len(outputs):
         return outputs.sum()
+    logits, top_k = _logits_and_top_k(causal_lm, outputs)
+    return formula(logits.unbind(1), logits.shape[2], top_k)
+
+
+def _logits_and_top_k(causal_lm: Any, outputs: Tensor) -> tuple[Tensor, int]:
     config = causal_lm.config.get_text_config()
     if _gives_probabilities(config):
-        outputs, top_k = outputs.clamp(min=torch.finfo(outputs.dtype).tiny).log(), config.top_k_experts
-    else:
-        top_k = vars(causal_lm).get("num_experts_per_tok") or config.num_experts_per_tok
-    return formula(outputs.unbind(1), outputs.shape[2], top_k)
+        return outputs.clamp(min=torch.finfo(outputs.dtype).tiny).log(), config.top_k_experts
+    return outputs, vars(causal_lm).get("num_experts_per_tok") or config.num_experts_per_tok
 
 
 def _gives_probabilities(config: Any) -> bool:

@@ -18,7 +18,7 @@ from rlkernels.models.readout import Readout, ScoreOptions, Targets, detached, i
 from rlkernels.models.run import Finished, Read, Runner, Work
 from rlkernels.results import TokenScores
 
-# From the indices of some sequences, their `[n, T]` scores, and each one's routers' loss if that was asked for.
+# From the indices of some sequences, their `[n, T]` scores, and their `expert_use` if that was asked for.
 LossOfScores = Callable[[Tensor, TokenScores, Tensor | None], Tensor]
 
 
@@ -48,11 +48,22 @@ def checked_batch(
 def scores_of(
     model: nn.Module, input_ids: Tensor, batch: Sequences, options: ScoreOptions, run: RunOptions
 ) -> tuple[TokenScores, Tensor | None, Work]:
-    """Also the routers' outputs for every real token, if they were asked for and the model has any."""
+    """Also each sequence's `expert_use`, if the routers were asked for."""
     read = _scoring(input_ids, batch, options)
-    calls, work = run_batch(model, batch, run, lambda runner: (step.forward_all(runner, read), runner.work))
+
+    def kept(call: Finished) -> Finished:
+        return call._replace(routers=_expert_use(model, batch, call)) if run.with_routers else call
+
+    calls, work = run_batch(model, batch, run, lambda runner: (step.forward_all(runner, read, kept), runner.work))
     parts = [(call.targets, TokenScores(*call.result)) for call in calls if call.result is not None]
-    return in_batch(parts, input_ids.shape), routers.joined([call.routers for call in calls]), work
+    if (use := routers.joined([call.routers for call in calls])) is not None:
+        sequences = to_device(np.concatenate([call.targets.sequences for call in calls]), batch.device)
+        use = use.new_zeros((len(input_ids), *use.shape[1:])).index_put_((sequences,), use)
+    return in_batch(parts, input_ids.shape), use, work
+
+
+def _expert_use(model: nn.Module, batch: Sequences, call: Finished) -> Tensor:
+    return routers.expert_use(model, call.routers, batch.lengths[call.targets.sequences], batch.device)
 
 
 @torch.compiler.disable
@@ -64,7 +75,7 @@ def backward_of_scores(
     run: RunOptions,
     loss_of: LossOfScores,
     backward: step.Backward,
-    balancing_loss: routers.BalancingLoss | None,
+    last_backward: step.Backward | None,
 ) -> tuple[TokenScores, Work]:
     """The scores that it returns are constants."""
 
@@ -82,12 +93,9 @@ def backward_of_scores(
             sequences = to_device(targets.sequences, batch.device)
             among_them = to_device(np.arange(len(sequences)).repeat(targets.counts), batch.device)
             scores = in_batch([(targets._replace(rows=among_them), scores)], torch.Size([len(sequences), batch.width]))
-            of_routers = balancing_loss and routers.of_each(
-                balancing_loss, call.routers, batch.lengths[targets.sequences]
-            )
-            return reached + loss_of(sequences, scores, of_routers)
+            return reached + loss_of(sequences, scores, _expert_use(model, batch, call) if run.with_routers else None)
 
-        step.walk(runner, _scoring(input_ids, batch, options), loss_of_call, backward)
+        step.walk(runner, _scoring(input_ids, batch, options), loss_of_call, backward, last_backward=last_backward)
         return in_batch(parts, input_ids.shape), runner.work
 
     return run_batch(model, batch, run, attempt)
@@ -150,7 +158,7 @@ def read_positions(
         return result, None
     outputs = routers.outputs_of(model, output, len(ids))
     routed = None if outputs is None else rows_at(outputs, ids.shape[1], np.arange(ids.numel()))
-    return result, routers.hosts_loss(model)(routed).to(ids.device)
+    return result, routers.balancing_loss(routers.expert_use(model, routed, np.array([ids.numel()]), ids.device)[0])
 
 
 def score_outputs(

@@ -15,10 +15,11 @@ from rlkernels.models.run import Finished, Read, Runner
 Backward = Callable[[Tensor], object]
 
 
-def forward_all(runner: Runner, read: Read) -> list[Finished]:
+def forward_all(runner: Runner, read: Read, kept: Callable[[Finished], Finished] = lambda call: call) -> list[Finished]:
     """For a caller who wants no backward, or will run it later."""
     return [
-        runner.forward(call, read, synchronised=call.with_graph and call is runner.calls[-1]) for call in runner.calls
+        kept(runner.forward(call, read, synchronised=call.with_graph and call is runner.calls[-1]))
+        for call in runner.calls
     ]
 
 
@@ -28,6 +29,7 @@ def walk(
     loss_of: Callable[[Finished], Tensor],
     backward: Backward,
     before_first: Callable[[], None] = lambda: None,
+    last_backward: Backward | None = None,
 ) -> None:
     """`loss_of` sees each sequence once, in the call that finishes it. `before_first` precedes any backward."""
     model, sharding = runner.setup.model, runner.setup.ranks.sharding
@@ -50,7 +52,10 @@ def walk(
         n_backwards_left -= 1
         resume()
         with torch.autocast(loss.device.type, enabled=False):
-            backward(loss if n_backwards_left else replicas.before_last_backward(model, loss))
+            if n_backwards_left:
+                backward(loss)
+            else:
+                (last_backward or backward)(replicas.before_last_backward(model, loss))
 
     replicas.begin_step(model)
     try:

@@ -7,7 +7,7 @@ import torch
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import apply_activation_checkpointing
 
 from rlkernels.integrations.transformers import model_logprobs
-from rlkernels.models.api import score_batch
+from rlkernels.models.api import balancing_loss, score_batch
 from tests.models.support import (
     CONVOLUTIONAL,
     EXPERTS,
@@ -150,10 +150,12 @@ def test_the_routers_loss_counts_every_real_token(savings):
     model, batch = tiny_model("mixtral", **EXPERTS), padded()
     positions = (batch.attention_mask.cumsum(1) - 1).clamp(min=0)
     expected = model(batch.input_ids, batch.attention_mask, positions, output_router_logits=True).aux_loss
-    _, actual = score_batch(model, *batch, {}, router_loss=True, needs_gradient=WANTED, savings=savings)
+    _, use, _ = score_batch(model, *batch, {}, expert_use=True, needs_gradient=WANTED, savings=savings)
+    actual = balancing_loss(use.sum(0))
+    assert_near(balancing_loss(use, use.sum(0)).sum(), expected)
     assert_near(actual, expected)
     assert_near(gradient(model, actual), gradient(model, expected), 1e-4)
 
 
 def test_a_dense_model_has_no_routers_loss():
-    assert score_batch(tiny_model(**CONVOLUTIONAL), *padded(), {}, router_loss=True)[1] == 0
+    assert not balancing_loss(score_batch(tiny_model(**CONVOLUTIONAL), *padded(), {}, expert_use=True)[1]).any()

@@ -1,6 +1,6 @@
 """TRL's trainers on rlkernels' head and losses, with DPPO and drift statistics.
 
-Manuals: docs/trl.md for GRPO, and docs/trl-trainers.md for RLOO and asynchronous GRPO.
+Manual: docs/trl.md.
 """
 
 import importlib as _importlib

@@ -119,6 +119,7 @@ class AsyncGRPOTrainer(TrainerBase, trl.AsyncGRPOTrainer):
         return loss + aux_loss * (self.router_aux_loss_coef / self.current_gradient_accumulation_steps)
 
     def _loss(self, model: nn.Module, row: Row, normalizer: Tensor | None) -> tuple[Tensor, TokenScores, Tensor | None]:
+        self._add_work(row.work)
         objective = self._objective()
         return row_loss(
             model,
@@ -151,7 +152,7 @@ class AsyncGRPOTrainer(TrainerBase, trl.AsyncGRPOTrainer):
             top = row.top_ids, row.top_logprobs
             divergence = topk_divergence_with_sampled(scores, row.token_ids, row.old_logprobs, *top, dppo.metric)
         tokens, ppo = (scores.logprobs, row.old_logprobs, row.advantages), PPO(self.epsilon_low, self.epsilon_high)
-        self._add_drift(*tokens, dppo=dppo, ppo=ppo, slot=None, divergence=divergence)
+        self._add_drift(*tokens, dppo=dppo, ppo=ppo, divergence=divergence)
         if self.state.global_step == 0:
             self._sampler_check.check_gap(scores.logprobs, row.old_logprobs, is_anchor=True)
         return divergence

@@ -8,7 +8,7 @@ from trl.trainer.async_grpo_trainer import unpad_tree
 
 from rlkernels.backends.vocab_interface import IGNORED_ID
 from rlkernels.integrations.trl.sampler import IMPOSSIBLE
-from rlkernels.models.api import Readout, ScoreOptions, measure_head, read_positions
+from rlkernels.models.api import Readout, ScoreOptions, Work, measure_head, read_positions
 from rlkernels.ops.head.loss import LossOptions
 from rlkernels.results import TokenScores
 
@@ -45,6 +45,15 @@ class Row(NamedTuple):
             top_logprobs.masked_fill(is_empty, -torch.inf),
             None if support_ids is None else support_ids[positions],
         )
+
+    @property
+    def work(self) -> Work:
+        """A sample counts up to its last trained token."""
+        n_run, depths = self.model_inputs["input_ids"].numel(), self.model_inputs["position_ids"][0, self.positions]
+        lengths = depths.new_zeros(len(depths)).scatter_reduce_(
+            0, self.samples.unique(return_inverse=True)[1], depths + 2, "amax"
+        )
+        return Work(int(lengths.sum()), n_run, n_run * torch.is_grad_enabled(), 1)
 
     def in_tree(self, values: Tensor) -> Tensor:
         """`[1, positions, ...]`, as TRL's own head returns them."""

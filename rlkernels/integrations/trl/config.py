@@ -17,6 +17,7 @@ LOSS_TYPES = (*CLIPPED_LOSSES, "cispo", "sapo", "vespo", *DPPO_LOSSES)
 _CORRECTION_MODES = ("token_truncate", "token_mask", "sequence_truncate", "sequence_mask")
 _CORRECTION_OPTIONS = tuple(f"vllm_importance_sampling_{name}" for name in ("mode", "clip_min", "clip_max"))
 DPPO_OPTIONS = ("dppo_delta", "dppo_delta_high", "dppo_ratio_cap")
+_SAVINGS = ("token_budget", "score_all")
 _SAPO_OPTIONS = ("sapo_temperature_pos", "sapo_temperature_neg")
 _VESPO_OPTIONS = ("vespo_k_pos", "vespo_lambda_pos", "vespo_k_neg", "vespo_lambda_neg")
 _READ_ONLY_BY = {
@@ -34,6 +35,24 @@ class OwnSettings:
 
     record_dir: str | None = field(
         default=None, metadata={"help": "Records the run there, for `rlkernels drift` and `rlkernels trajectories`."}
+    )
+
+
+@dataclass
+class SavingSettings(OwnSettings):
+    """The settings that `GRPOConfig` and `RLOOConfig` both add to TRL's."""
+
+    savings: bool = field(
+        default=True,
+        metadata={"help": "False runs TRL's own micro-batches, padded, with a graph for every sequence."},
+    )
+    token_budget: int | None = field(
+        default=None,
+        metadata={"help": "The most tokens that await their backward: by default those of TRL's largest micro-batch."},
+    )
+    score_all: bool = field(
+        default=True,
+        metadata={"help": "False does not run the rollouts that give no gradient, and the metrics leave them out."},
     )
 
 
@@ -60,8 +79,8 @@ class DPPOSettings(OwnSettings):
 
 
 @dataclass
-class GRPOConfig(DPPOSettings, trl.GRPOConfig):
-    """`trl.GRPOConfig`, with DPPO, recording and a switch for the savings.
+class GRPOConfig(SavingSettings, DPPOSettings, trl.GRPOConfig):
+    """`trl.GRPOConfig`, with DPPO, recording and the settings of the savings.
 
     TRL's own trainer refuses this config if it would ignore one of these settings. Our trainer takes either config.
 
@@ -77,17 +96,16 @@ class GRPOConfig(DPPOSettings, trl.GRPOConfig):
             them. TRL's own generation keeps no log-probs, so it cannot be used.
         record_dir: a folder in which to record the run, for `rlkernels drift` and `rlkernels trajectories`.
         savings: False runs TRL's own micro-batches, padded, with a backward pass for every rollout.
+        token_budget: the most tokens that await their backward at one time, and that one call of the model gets. The
+            default is what the step's largest micro-batch holds with its padding. A longer sequence still runs.
+        score_all: False does not run the rollouts that can give no gradient. The gradient stays the same. The metrics
+            of the loss, such as `entropy`, and the drift statistics leave those rollouts out.
 
     A setting under which the loss has no meaning, such as a negative `beta` or a temperature of 0, is an error. The
     trainer warns if `delta`, `sapo_*` or `vespo_*` is set under a `loss_type` that does not read it.
     """
 
     _trainer_name = "GRPOTrainer"
-
-    savings: bool = field(
-        default=True,
-        metadata={"help": "False runs TRL's own micro-batches, padded, with a graph for every sequence."},
-    )
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -109,7 +127,8 @@ def checked_record_dir(args: Any) -> str | None:
 
 def unknown_to_trl(args: OwnSettings) -> list[str]:
     """The settings in use that TRL's own trainer would ignore."""
-    names = [name for name in (*DPPO_OPTIONS, "dppo_top_k", "record_dir") if _is_set(args, name)]
+    own = (*DPPO_OPTIONS, "dppo_top_k", "record_dir", *(_SAVINGS if isinstance(args, SavingSettings) else ()))
+    names = [name for name in own if _is_set(args, name)]
     return [f"loss_type={loss_type!r}", *names] if (loss_type := setting(args, "loss_type")) in DPPO_LOSSES else names
 
 
@@ -131,12 +150,24 @@ def check_settings(args: trl.GRPOConfig) -> None:
     if args.delta is not None:
         check_number("delta", args.delta)
     check_dppo_settings(args)
-    check_flag("savings", setting(args, "savings"))
+    check_savings(args)
+    if not setting(args, "score_all") and (args.use_adaptive_entropy or args.top_entropy_quantile < 1):
+        name = "use_adaptive_entropy" if args.use_adaptive_entropy else "top_entropy_quantile"
+        raise ValueError(f"score_all=False would change the gradient, because {name} reads every rollout's entropy")
     checked_record_dir(args)
     if args.loss_type == "dr_grpo" and args.max_completion_length is None:
         raise ValueError("loss_type='dr_grpo' divides by max_completion_length, which must not be None")
     if args.loss_type in DPPO_LOSSES:
         _check_dppo(args, f"loss_type={args.loss_type!r}")
+
+
+def check_savings(args: Any) -> None:
+    for name in ("savings", "score_all"):
+        check_flag(name, setting(args, name))
+    if (budget := setting(args, "token_budget")) is not None:
+        checked_count("token_budget", budget, 1)
+    if not setting(args, "savings") and (unread := [name for name in _SAVINGS if _is_set(args, name)]):
+        raise ValueError(f"{unread[0]} does not apply with savings=False, which runs TRL's own micro-batches")
 
 
 def check_dppo_settings(args: Any) -> None:

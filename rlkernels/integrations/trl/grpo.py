@@ -9,14 +9,17 @@ import torch
 import trl
 from torch import Tensor, nn
 
-from rlkernels.integrations.trl import config, loss, micro_batch, patches, sampler, savings
-from rlkernels.integrations.trl.base import Inputs, TrainerBase, overrides
-from rlkernels.integrations.trl.micro_batch import SCORING_METHOD, MicroBatch
+from rlkernels.integrations.trl import config, loss, micro_batch, patches, sampler
+from rlkernels.integrations.trl.base import Inputs, overrides
+from rlkernels.integrations.trl.metrics import Metrics
+from rlkernels.integrations.trl.micro_batch import OLD, MicroBatch
+from rlkernels.integrations.trl.scoring import SCORING_METHOD
+from rlkernels.integrations.trl.synchronous import SynchronousTrainer
 from rlkernels.objectives import DPPO, Objective, ScoreCentering
 
 
-class GRPOTrainer(TrainerBase, trl.GRPOTrainer):
-    """`trl.GRPOTrainer` on `model_logprobs` and `model_policy_loss`, with DPPO, `drift/` in the logs and `record_dir`.
+class GRPOTrainer(SynchronousTrainer, trl.GRPOTrainer):
+    """`trl.GRPOTrainer` that runs each distinct token once, with DPPO, `drift/` in the logs and `record_dir`.
 
     It takes TRL's arguments, and one more. `GRPOConfig` describes the new settings.
 
@@ -79,8 +82,6 @@ class GRPOTrainer(TrainerBase, trl.GRPOTrainer):
         with patches.asking_for_candidates(args) if is_own_loss else nullcontext():
             super().__init__(model, reward_funcs, args, *more, **keywords)
         self.vllm_importance_sampling_correction = self.args.vllm_importance_sampling_correction
-        self._regrouping = savings.Regrouping((*sampler.TOP_KEYS, *loss.input_names(self)), self.pad_to_multiple_of)
-        self.add_callback(self._regrouping)
         self._sampler_check = sampler.SamplerCheck(self.args, sampler.logprobs_mode(self))
         self._has_warned_of_zero_drift = False
         # From the latest generation, for which TRL's batch has no place.
@@ -99,8 +100,7 @@ class GRPOTrainer(TrainerBase, trl.GRPOTrainer):
                 patches.ask_vllm_for_top_tokens(self.vllm_generation, k)
         elif isinstance(loss.own_objective(self), ScoreCentering):
             raise ValueError("dppo_top_k must be set, because ScoreCentering needs the sampler's most likely tokens")
-        period = self.args.steps_per_generation * self.num_iterations
-        if self.args.gradient_accumulation_steps % period == 0 and not (self.use_vllm or self.rollout_func):
+        if not (self._wants_anchor or self.use_vllm or self.rollout_func):
             self._warn_of_zero_drift()
 
     def _generate(self, prompts: list[Any]) -> tuple[Any, ...]:
@@ -130,19 +130,10 @@ class GRPOTrainer(TrainerBase, trl.GRPOTrainer):
         self._top_tokens = {}
         return batch
 
-    def _calculate_rewards(self, *args: Any, **keywords: Any) -> Tensor:
-        self._record_rewards(rewards := super()._calculate_rewards(*args, **keywords))
-        return rewards
-
-    def _regroup(self, inputs: Inputs) -> Inputs:
-        pools_tokens = self.loss_type == "bnpo" or self._entropy_bonus_enabled or self.top_entropy_quantile < 1
-        return inputs if pools_tokens else self._regrouping.take(self, inputs)
-
     def _get_per_token_logps_and_entropies(
         self, model: nn.Module, input_ids: Tensor, *more: Any, **keywords: Any
     ) -> tuple[Tensor, Any, Any]:
-        stock_method = super()._get_per_token_logps_and_entropies
-        logprobs, *_ = scores = micro_batch.score_in_chunks(self, stock_method, model, input_ids, *more, **keywords)
+        logprobs, *_ = scores = super()._get_per_token_logps_and_entropies(model, input_ids, *more, **keywords)
         # A subclass's loss gives the drift without another forward pass, when it scores its micro-batch this way.
         inputs, completion_ids = self._awaiting_drift, input_ids[:, -logprobs.shape[1] :]
         if inputs is not None and self._is_policy_pass(model) and torch.equal(completion_ids, inputs["completion_ids"]):
@@ -158,36 +149,36 @@ class GRPOTrainer(TrainerBase, trl.GRPOTrainer):
         self._awaiting_drift = inputs
         return super().compute_loss(model, inputs, *more, **keywords)
 
-    def _compute_loss(self, model: nn.Module, inputs: Inputs) -> Tensor:
-        if (inherited := super()._compute_loss).__func__ is not trl.GRPOTrainer._compute_loss:
-            return inherited(model, inputs)  # from a base listed after ours, such as TRL's GMPOTrainer
-        self._awaiting_drift = None
-        if (options := savings.one_pass_options(self, inputs)) is None:
-            batch = micro_batch.score(self, model, inputs, loss.needs_gradient(self, MicroBatch.unscored(inputs)))
-            value, metrics = loss.compute(self, batch)
-        else:
-            batch, surrogate = micro_batch.score_with_loss(self, model, inputs, options)
-            value, metrics = loss.compute(self, batch)
-            # TRL's value with the head's gradient. The head's value differs where it ran REINFORCE for a ratio of 1.
-            value = value + (surrogate - surrogate.detach()) / loss.normalization(self, inputs).micro_batches
-        self._track_drift(batch)
-        if self._regrouping.has_made(inputs):
-            for original in self._regrouping.restore(batch):
-                self._log_metrics(loss.compute(self, original)[1])
-        else:
-            self._log_metrics(metrics)
-        return value
+    @property
+    def _wants_anchor(self) -> bool:
+        return self.args.gradient_accumulation_steps % (self.args.steps_per_generation * self.num_iterations) != 0
 
-    def _score_for_drift(self, inputs: Inputs) -> None:
-        self._track_drift(micro_batch.score(self, self.model, inputs))
+    @property
+    def _reads_anchor_early(self) -> bool:
+        return OLD in loss.input_names(self)
+
+    def _objective_inputs(self) -> list[str]:
+        return loss.input_names(self)
+
+    def _needs_gradient(self, batch: MicroBatch) -> Tensor | None:
+        return loss.needs_gradient(self, batch)
+
+    def _shares(self, batch: MicroBatch) -> Inputs:
+        return loss.shares(self, batch)
+
+    def _loss_of_rollouts(self, batch: MicroBatch) -> Tensor:
+        return loss.terms(self, batch, Metrics()).loss
+
+    def _loss_of_micro_batch(self, batch: MicroBatch, ends_step: bool) -> tuple[Tensor, Metrics]:
+        return loss.of_micro_batch(self, batch, ends_step)
 
     def _track_drift(self, batch: MicroBatch) -> None:
         dppo, ppo = loss.trust_regions(self)
         logprobs, divergence = batch.logprobs.detach(), batch.top_k_divergence(dppo.metric)
         tokens = logprobs, batch.anchor, batch.advantages, batch.mask
-        self._add_drift(*tokens, dppo=dppo, ppo=ppo, slot=micro_batch.slot(self), divergence=divergence)
+        self._add_drift(*tokens, dppo=dppo, ppo=ppo, divergence=divergence)
         if batch.sampler_logprobs is None:
-            if self.model.training and not batch.has_old_logprobs:
+            if self.model.training and not self._wants_anchor:
                 self._warn_of_zero_drift()
         elif self.state.global_step == 0:
             live = batch.mask != 0

@@ -25,6 +25,7 @@ Settings are read from the trainer on each call, as TRL reads them, so a callbac
 """
 
 import functools
+import math
 from typing import Any, NamedTuple
 
 import torch
@@ -39,6 +40,8 @@ from rlkernels.objectives import CISPO, DPPO, PPO, SAPO, KLPenalty, Objective, R
 from rlkernels.ops.head.loss import LossOptions, loss_of_scores
 from rlkernels.ops.tokens.dppo_mask import dppo_mask
 from rlkernels.results import PolicyLoss
+
+_MEANS_OF_A_MICRO_BATCH = ("grpo", "bnpo", "dr_grpo", "luspo", "sapo")
 
 
 def own_objective(trainer: Any) -> Objective | None:
@@ -82,34 +85,95 @@ def anchors_on_sampler(trainer: Any) -> bool:
     return isinstance(own, DPPO | ScoreCentering) or (own is not None and not corrects_sampler(trainer))
 
 
-class Normalization(NamedTuple):
-    reduction: str
-    normalizer: float | Tensor | None
-    micro_batches: int  # how many such means are averaged into one optimiser step
-    accumulation: int  # the micro-batches of that step
+def needs_gradient(trainer: Any, batch: MicroBatch) -> Tensor | None:
+    penalty, bonus = _kl_penalty(trainer), _entropy_coef(trainer)
+    return needs_backward(objective(trainer), batch.advantages, batch.mask, kl_penalty=penalty, entropy_coef=bonus)
 
 
-def normalization(trainer: Any, inputs: Inputs) -> Normalization:
-    n_sequences = len(inputs["completion_ids"])
-    steps = trainer.current_gradient_accumulation_steps if trainer.model.training else 1
+def shares(trainer: Any, batch: MicroBatch) -> Inputs:
+    """All that a rollout's loss takes from the rest of its micro-batch. Only `top_entropy_quantile` reads scores."""
+    counted = batch.mask != 0
+    found = {"loss_share": _token_share(trainer, batch.inputs, counted.sum(1)) / _n_means(trainer)}
+    if trainer.top_entropy_quantile < 1:
+        assert batch.entropy is not None
+        quantile = 1 - trainer.top_entropy_quantile
+        counted = found["high_entropy"] = trainer.get_high_entropy_mask(batch.entropy.detach(), batch.mask, quantile)
+    if trainer._entropy_bonus_enabled:
+        share = _entropy_coef(trainer) / trainer._n_micro_batches / counted.sum().clamp(min=1)
+        found["entropy_share"] = share.expand(len(counted))
+    return found
+
+
+def _token_share(trainer: Any, inputs: Inputs, lengths: Tensor) -> Tensor:
+    """`[B]`: the weight of each of a rollout's tokens in the table's mean."""
+    divisor: Tensor | int
     match trainer.loss_type:
         case "grpo" | "sapo":
-            return Normalization("seq-mean-token-mean", n_sequences, steps, steps)
+            divisor = len(lengths) * lengths.clamp(min=1)
         case "luspo":
-            return Normalization("seq-mean-token-sum", n_sequences, steps, steps)
+            divisor = len(lengths)
         case "bnpo":
-            return Normalization("token-mean", None, steps, steps)
+            divisor = lengths.sum().clamp(min=1)
         case "dr_grpo":
-            return Normalization("token-mean", n_sequences * trainer.max_completion_length, steps, steps)
-    # The count covers every rank and every micro-batch of one generation; gradients are averaged over the ranks.
-    share = steps / trainer.args.steps_per_generation if trainer.model.training else 1.0
-    n_tokens = inputs["num_items_in_batch"].clamp(min=1)
-    return Normalization("token-mean", n_tokens * (share / trainer.accelerator.num_processes), 1, steps)
+            divisor = len(lengths) * trainer.max_completion_length
+        case _:
+            # The count covers every rank and every micro-batch of a generation; gradients are averaged over the ranks.
+            part = trainer._n_micro_batches / trainer.args.steps_per_generation if trainer.model.training else 1.0
+            divisor = inputs["num_items_in_batch"].clamp(min=1) * (part / trainer.accelerator.num_processes)
+    return torch.ones_like(lengths) / divisor
 
 
-def options(trainer: Any, batch: MicroBatch, metrics: Metrics, high_entropy: Tensor | None = None) -> LossOptions:
-    """The policy's loss with its KL penalty. The metrics of the weights are added on the way."""
-    chosen, scale, penalty = objective(trainer), normalization(trainer, batch.inputs), _kl_penalty(trainer)
+def _n_means(trainer: Any) -> int:
+    """How many such means an optimiser step averages."""
+    return trainer._n_micro_batches if trainer.loss_type in _MEANS_OF_A_MICRO_BATCH else 1
+
+
+class Terms(NamedTuple):
+    """The loss of some rollouts, which need not be of one micro-batch."""
+
+    policy: PolicyLoss  # with the KL penalty
+    bonus: Tensor | float
+
+    @property
+    def loss(self) -> Tensor:
+        return self.policy.loss - self.bonus
+
+
+def terms(trainer: Any, batch: MicroBatch, metrics: Metrics) -> Terms:
+    """From scored rollouts that have their `shares`. The metrics of the weights are added on the way."""
+    weights = _product(
+        _importance_weights(trainer, batch, metrics), batch.inputs.get("high_entropy"), _off_policy_mask(trainer, batch)
+    )
+    mapped = _options(trainer, batch)._replace(weights=weights)
+    per_token, stats = _policy_loss(batch, mapped, trainer.importance_sampling_level)
+    policy = PolicyLoss((per_token * batch.column("loss_share")).sum(), stats)
+    if not trainer._entropy_bonus_enabled:
+        return Terms(policy, 0.0)
+    return Terms(policy, (_rewarded_entropy(batch)[0] * batch.column("entropy_share")).sum())
+
+
+def of_micro_batch(trainer: Any, batch: MicroBatch, ends_step: bool) -> tuple[Tensor, Metrics]:
+    """TRL's loss and its metrics, but for the routers'. It also moves the controller of the entropy bonus."""
+    assert batch.entropy is not None
+    metrics = Metrics()
+    found = terms(trainer, batch, metrics)
+    metrics.mean("entropy", batch.entropy, batch.counted(batch.entropy))
+    _add_clip_metrics(trainer, batch, found.policy, metrics)
+    if trainer.beta != 0:
+        counted = batch.mask != 0 if anchors_on_sampler(trainer) else batch.counted(batch.logprobs)
+        _add_kl_metric(batch, _options(trainer, batch), counted, metrics)
+    if trainer._entropy_bonus_enabled:
+        metrics.per_rank("policy_loss", found.policy.loss * _n_means(trainer))
+        if trainer.model.training and trainer.use_adaptive_entropy:
+            entropy, counted = _rewarded_entropy(batch)
+            _control_entropy(trainer, torch.stack([entropy.detach().sum(), counted.sum()]), ends_step)
+        if trainer.model.training and ends_step:
+            trainer._metrics["train"]["entropy_coef"].append(trainer.entropy_coef)
+    return found.loss, metrics
+
+
+def _options(trainer: Any, batch: MicroBatch) -> LossOptions:
+    chosen, penalty = objective(trainer), _kl_penalty(trainer)
     has_top = "top_ids" in batch.inputs and isinstance(chosen, DPPO | ScoreCentering)
     return LossOptions(
         old_logprobs=batch.anchor if anchors_on_sampler(trainer) else batch.old_logprobs,
@@ -117,44 +181,11 @@ def options(trainer: Any, batch: MicroBatch, metrics: Metrics, high_entropy: Ten
         objective=chosen,
         top_ids=batch.column("top_ids") if has_top else None,
         top_logprobs=batch.column("top_logprobs") if has_top else None,
-        reduction=scale.reduction,
-        normalizer=scale.normalizer,
-        weights=_product(_importance_weights(trainer, batch, metrics), high_entropy, _off_policy_mask(trainer, batch)),
+        reduction="none",
         ref_logprobs=None if penalty is None else batch.inputs["ref_per_token_logps"],
         kl_penalty=penalty,
         inputs={name: batch.column(name) for name in input_names(trainer)} or None,
     )
-
-
-def needs_gradient(trainer: Any, batch: MicroBatch) -> Tensor | None:
-    penalty, bonus = _kl_penalty(trainer), entropy_coef(trainer)
-    return needs_backward(objective(trainer), batch.advantages, batch.mask, kl_penalty=penalty, entropy_coef=bonus)
-
-
-def compute(trainer: Any, batch: MicroBatch) -> tuple[Tensor, Metrics]:
-    """TRL's whole loss and its metrics, from a scored micro-batch."""
-    assert batch.entropy is not None
-    metrics, scale, high_entropy = Metrics(), normalization(trainer, batch.inputs), None
-    metrics.mean("entropy", batch.entropy, batch.counted(batch.entropy))
-    if trainer.top_entropy_quantile < 1:
-        quantile = 1 - trainer.top_entropy_quantile
-        high_entropy = trainer.get_high_entropy_mask(batch.entropy.detach(), batch.mask, quantile)
-    mapped = options(trainer, batch, metrics, high_entropy)
-    policy = _policy_loss(batch, mapped, trainer.importance_sampling_level)
-    _add_clip_metrics(trainer, batch, policy, metrics)
-    if mapped.kl_penalty is not None:
-        counted = batch.mask != 0 if anchors_on_sampler(trainer) else batch.counted(batch.logprobs)
-        _add_kl_metric(batch, mapped, counted, metrics)
-
-    loss = policy.loss / scale.micro_batches
-    if trainer._entropy_bonus_enabled:
-        counted = batch.mask != 0 if high_entropy is None else high_entropy
-        loss = loss - _entropy_bonus(trainer, batch.entropy, counted) / scale.accumulation
-        metrics.per_rank("policy_loss", policy.loss)
-    if batch.aux_loss is not None:
-        loss = loss + batch.aux_loss * (trainer.router_aux_loss_coef / scale.accumulation)
-        metrics.per_rank("aux_loss", batch.aux_loss)
-    return loss, metrics
 
 
 def _policy_loss(batch: MicroBatch, mapped: LossOptions, level: str) -> PolicyLoss:
@@ -224,19 +255,6 @@ def _importance_weights(trainer: Any, batch: MicroBatch, metrics: Metrics) -> Te
     return correction
 
 
-def correction_settings(trainer: Any) -> tuple[str, str, float | None, float | None]:
-    """TRL's `vllm_importance_sampling_*`: the level, then the last three arguments of `bounded_ratio`."""
-    level, action = trainer.vllm_importance_sampling_mode.split("_")
-    return level, action, trainer.vllm_importance_sampling_clip_min, trainer.vllm_importance_sampling_clip_max
-
-
-def bounded_ratio(ratio: Tensor, action: str, low: float | None, high: float | None) -> Tensor:
-    """The sampler's weights. It runs on tensors, and also within a custom objective."""
-    held = ratio if low is None else ratio.clamp(min=low)
-    held = held if high is None else held.clamp(max=high)
-    return held if action == "truncate" else torch.where(held != ratio, 0.0, ratio)
-
-
 def _sampler_correction(trainer: Any, batch: MicroBatch, metrics: Metrics) -> Tensor | None:
     """`[B, T]` in the `token_*` modes and `[B, 1]` in the `sequence_*` modes."""
     if not corrects_sampler(trainer):
@@ -251,15 +269,17 @@ def _sampler_correction(trainer: Any, batch: MicroBatch, metrics: Metrics) -> Te
     if anchors_on_sampler(trainer):
         return None
 
-    level, action, low, high = correction_settings(trainer)
+    level, action = trainer.vllm_importance_sampling_mode.split("_")
+    low, high = trainer.vllm_importance_sampling_clip_min, trainer.vllm_importance_sampling_clip_max
     ratio = (gap if level == "token" else gap.sum(-1, keepdim=True)).exp()
-    weights = bounded_ratio(ratio, action, low, high)
-    counted = batch.mask != 0 if level == "token" else torch.ones_like(ratio, dtype=torch.bool)
+    held = ratio.clamp(-math.inf if low is None else low, math.inf if high is None else high)
+    is_outside = held != ratio
+    weights = held if action == "truncate" else ratio.where(~is_outside, 0)
+    counted = batch.mask != 0 if level == "token" else batch.was_run
     for name, values in (("importance_sampling_ratio", weights), ("raw_importance_sampling_ratio", ratio)):
         metrics.extreme(f"sampling/{name}/min", values, counted, min)
         metrics.mean_of_ranks(f"sampling/{name}/mean", values, counted)
         metrics.extreme(f"sampling/{name}/max", values, counted, max)
-    is_outside = bounded_ratio(ratio, "truncate", low, high) != ratio
     metrics.mean("sampling/frac_modified_importance_sampling_ratio", is_outside, counted)
     return weights
 
@@ -276,27 +296,23 @@ def _product(*factors: Tensor | None) -> Tensor | None:
     return functools.reduce(torch.mul, given) if given else None
 
 
-def entropy_coef(trainer: Any) -> float:
+def _entropy_coef(trainer: Any) -> float:
     """What this step's bonus has. The controller's state lives in TRL's attributes, which TRL saves and restores."""
     is_off = trainer.use_adaptive_entropy and not trainer._last_world_entropy <= trainer.args.entropy_target
     return trainer.entropy_coef if trainer._entropy_bonus_enabled and not is_off else 0.0
 
 
-def _entropy_bonus(trainer: Any, entropy: Tensor, counted: Tensor) -> Tensor:
-    total, count = entropy.where(counted, 0).sum(), counted.sum()
-    # Read before the controller moves: all micro-batches of a step get the bonus that the last step chose.
-    coef = entropy_coef(trainer)
-    if trainer.model.training and trainer.use_adaptive_entropy:
-        _control_entropy(trainer, torch.stack([total.detach(), count]))
-    if trainer.model.training and trainer.accelerator.sync_gradients:
-        trainer._metrics["train"]["entropy_coef"].append(trainer.entropy_coef)
-    return coef * total / count.clamp(min=1)
+def _rewarded_entropy(batch: MicroBatch) -> tuple[Tensor, Tensor]:
+    """The entropy where the bonus counts it and 0 elsewhere, and those places."""
+    assert batch.entropy is not None
+    counted = batch.inputs.get("high_entropy", batch.mask != 0)
+    return batch.entropy.where(counted, 0), counted
 
 
-def _control_entropy(trainer: Any, sums: Tensor) -> None:
+def _control_entropy(trainer: Any, sums: Tensor, ends_step: bool) -> None:
     if trainer._entropy_window_stats is not None:
         sums = sums + trainer._entropy_window_stats
-    if not trainer.accelerator.sync_gradients:
+    if not ends_step:
         trainer._entropy_window_stats = sums
         return
     args = trainer.args

@@ -1,26 +1,18 @@
-"""A micro-batch of the GRPO or the RLOO trainer, and its scoring. TRL's per-token tensors cover only completions."""
+"""A micro-batch of the GRPO or the RLOO trainer. TRL's per-token tensors cover only the completions."""
 
-from collections.abc import Callable
+from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
-from trl.trainer.utils import FusedCausalLMOutput
+from trl.trainer.utils import pad
 
-from rlkernels.backends.vocab_interface import IGNORED_ID
-from rlkernels.integrations.trl.base import Inputs, overrides
-from rlkernels.models.api import model_policy_loss, score_batch
-from rlkernels.ops.head.loss import LossOptions
+from rlkernels.integrations.trl.base import Inputs
 from rlkernels.ops.head.topk_divergence import topk_divergence_with_sampled
 from rlkernels.results import TokenScores
 
-SCORING_METHOD = "_get_per_token_logps_and_entropies"
-# A micro-batch holds these under the names that TRL's scoring takes them by. The model takes the first kind.
-MODEL_INPUTS = (
-    *("pixel_values", "image_grid_thw", "pixel_attention_mask", "spatial_shapes", "image_sizes"),
-    *("token_type_ids", "mm_token_type_ids", "image_position_ids"),
-)
-SCORING_INPUTS = (*MODEL_INPUTS, "num_images", "num_tiles", "sampling_mask")
+OLD = "old_per_token_logps"
+_PADDING = {"sampling_mask": -1}  # where it is not 0
 
 
 class MicroBatch(NamedTuple):
@@ -30,7 +22,6 @@ class MicroBatch(NamedTuple):
     logprobs: Tensor
     entropy: Tensor | None = None
     extra_logprobs: Tensor | None = None  # `[B, T, K]`, the policy's, of the sampler's top tokens
-    aux_loss: Tensor | None = None
 
     @classmethod
     def unscored(cls, inputs: Inputs) -> "MicroBatch":
@@ -48,7 +39,13 @@ class MicroBatch(NamedTuple):
 
     @property
     def mask(self) -> Tensor:
-        return self.inputs["completion_mask"] * self.inputs.get("tool_mask", 1)
+        return self.inputs["completion_mask"] * self.inputs.get("tool_mask", 1) * self.was_run
+
+    @property
+    def was_run(self) -> Tensor:
+        """`[B, 1]`. With `score_all=False` some rollouts have no scores, and no metric counts them."""
+        given = self.inputs.get("was_run")
+        return torch.ones_like(self.logprobs[:, :1], dtype=torch.bool) if given is None else given[:, None]
 
     @property
     def scored_mask(self) -> Tensor:
@@ -57,17 +54,13 @@ class MicroBatch(NamedTuple):
 
     def counted(self, values: Tensor) -> Tensor:
         """What TRL's metrics average over. It takes any single column for one value a rollout, and masks none of it."""
-        return torch.ones_like(values, dtype=torch.bool) if values.shape[1] == 1 else self.mask != 0
-
-    @property
-    def has_old_logprobs(self) -> bool:
-        """TRL leaves them out when the weights cannot have changed since sampling."""
-        return self.inputs.get("old_per_token_logps") is not None
+        return self.was_run if values.shape[1] == 1 else self.mask != 0
 
     @property
     def old_logprobs(self) -> Tensor:
-        """The trainer's own, from the time of sampling."""
-        return self.inputs["old_per_token_logps"] if self.has_old_logprobs else self.logprobs.detach()
+        """The trainer's own, from the time of sampling. They are missing or NaN while the weights have not changed."""
+        old, current = self.inputs.get(OLD), self.logprobs.detach()
+        return current if old is None else self.column(OLD).where(~self.column(OLD).isnan(), current)
 
     @property
     def sampler_logprobs(self) -> Tensor | None:
@@ -86,11 +79,10 @@ class MicroBatch(NamedTuple):
         return values[:, None] if values.dim() == 1 else values[:, : self.logprobs.shape[1]]
 
     def log_ratio(self, level: str) -> Tensor:
-        """Against the old log-probs: `[B, T]`, with 0 where no token was scored, or each rollout's mean as `[B, 1]`."""
-        per_token = self.logprobs - self.old_logprobs
+        """Against the old log-probs: `[B, T]`, or each rollout's mean as `[B, 1]`."""
+        per_token, mask = self.logprobs - self.old_logprobs, self.mask
         if level == "token":
-            return per_token.where(self.scored_mask != 0, 0)
-        mask = self.mask
+            return per_token
         return per_token.where(mask != 0, 0).sum(-1, keepdim=True) / mask.sum(-1, keepdim=True).clamp(min=1)
 
     def top_k_divergence(self, metric: str) -> Tensor | None:
@@ -104,153 +96,43 @@ def with_width(values: Tensor, width: int) -> Tensor:
     """Cut, or padded with zeros, to that many tokens. One value a rollout is left as it is."""
     if values.dim() == 1:
         return values
-    return torch.nn.functional.pad(values, (0, 0) * (values.dim() - 2) + (0, width - values.shape[1]))
+    return nn.functional.pad(values, (0, 0) * (values.dim() - 2) + (0, width - values.shape[1]))
 
 
-def slot(trainer: Any) -> int:
-    """The current micro-batch's place in its generation."""
-    return trainer._step % trainer.args.steps_per_generation
+def joined(batches: Sequence[Inputs], names: Iterable[str]) -> Inputs:
+    """One batch with the tokens and those tensors. TRL cuts each micro-batch to its own longest completion."""
 
+    def rows(inputs: Inputs, name: str) -> Tensor:
+        values, width = inputs[name], inputs["completion_ids"].shape[1]
+        return values if values.dim() == 1 else values[:, :width].expand(-1, width, *values.shape[2:])
 
-def score(trainer: Any, model: nn.Module, inputs: Inputs, needs_gradient: Tensor | None = None) -> MicroBatch:
-    """For the loss: with the entropy and the routers' loss, and by a subclass's own method if it has one."""
-    if overrides(trainer, SCORING_METHOD):
-        wanted = {"compute_entropy": True, "compute_aux_loss": trainer.aux_loss_enabled}
-        logprobs, entropy, aux_loss = score_by_method(trainer, model, inputs, **wanted)
-        return MicroBatch(inputs, logprobs, entropy, aux_loss=aux_loss)
-    batch = MicroBatch.unscored(inputs)
-    per_token = {"mask": batch.scored_mask, "candidates": inputs.get("sampling_mask")}
-    if "top_ids" in inputs:
-        per_token["extra_ids"] = batch.column("top_ids").where(batch.mask[..., None] != 0, IGNORED_ID)
-    input_ids, attention_mask = _sequences(inputs)
-    with trainer.accelerator.autocast():
-        scores, aux_loss = _score_over_candidates(
-            model,
-            input_ids,
-            attention_mask,
-            model_inputs=_model_inputs(inputs),
-            entropy=True,
-            router_loss=trainer.aux_loss_enabled,
-            needs_gradient=None if trainer.aux_loss_enabled else needs_gradient,
-            **_after_prompt(inputs, per_token),
-            **_head_options(trainer),
+    whole = {}
+    for name in ("prompt_ids", "prompt_mask"):
+        whole[name] = pad([row for inputs in batches for row in inputs[name]], padding_side="left")
+    for name in ("completion_ids", "completion_mask", *names):
+        parts = [rows(inputs, name) for inputs in batches]
+        is_per_rollout = parts[0].dim() == 1
+        whole[name] = (
+            torch.cat(parts) if is_per_rollout else pad([row for part in parts for row in part], _PADDING.get(name, 0))
         )
-    return _with_scores(inputs, scores, aux_loss)
+    return whole
 
 
-def score_with_loss(trainer: Any, model: nn.Module, inputs: Inputs, options: LossOptions) -> tuple[MicroBatch, Tensor]:
-    """The scores as constants, and a loss whose gradient the head took while it had the logits."""
-    keywords = _after_prompt(inputs, options._asdict() | {"mask": MicroBatch.unscored(inputs).mask})
-    keywords = {name: value for name, value in keywords.items() if value is not None or name == "old_logprobs"}
-    input_ids, attention_mask = _sequences(inputs)
-    with trainer.accelerator.autocast():
-        loss, _, scores = model_policy_loss(
-            model,
-            input_ids,
-            attention_mask,
-            entropy=True,
-            **keywords,
-            **_head_options(trainer),
-            **_model_inputs(inputs),
-        )
-    return _with_scores(inputs, scores), loss
-
-
-def score_by_method(trainer: Any, model: nn.Module, inputs: Inputs, **options: Any) -> tuple[Tensor, Any, Any]:
-    options |= {name: inputs[name] for name in SCORING_INPUTS if name in inputs}
-    width = inputs["completion_ids"].shape[1]
-    return trainer._get_per_token_logps_and_entropies(model, *_sequences(inputs), width, **options)
-
-
-def score_in_chunks(
-    trainer: Any,
-    stock_method: Callable[..., tuple[Tensor, Any, Any]],
-    model: nn.Module,
-    input_ids: Tensor,
-    attention_mask: Tensor,
-    logits_to_keep: int,
-    batch_size: int | None = None,
-    compute_entropy: bool = False,
-    *more: Any,
-    **keywords: Any,
-) -> tuple[Tensor, Any, Any]:
-    """TRL's method of scoring cuts the batch and its images into chunks. It gets our scoring in the model's place."""
-
-    def forward(
-        input_ids: Tensor,
-        attention_mask: Tensor,
-        labels: Tensor,
-        fused_lm_head: bool,
-        support_ids: Tensor | None = None,
-        output_router_logits: bool = False,
-        **model_inputs: Any,
-    ) -> FusedCausalLMOutput:
-        chunk = input_ids, attention_mask, labels != IGNORED_ID, model_inputs, support_ids
-        options = {"entropy": compute_entropy, "router_loss": output_router_logits, **_head_options(trainer)}
-        scores, aux_loss = _score_over_candidates(model, *chunk, **options)
-        return FusedCausalLMOutput(log_probs=scores.logprobs, entropy=scores.entropy, aux_loss=aux_loss)
-
-    tokens = input_ids, attention_mask, logits_to_keep
-    return stock_method(forward, *tokens, batch_size, compute_entropy, *more, **keywords)
-
-
-def _score_over_candidates(
-    model: nn.Module,
-    input_ids: Tensor,
-    attention_mask: Tensor,
-    mask: Tensor,
-    model_inputs: dict[str, Any],
-    candidates: Tensor | None = None,
-    extra_ids: Tensor | None = None,
-    **options: Any,
-) -> tuple[TokenScores, Tensor | None]:
-    """`score_batch`, with log-probs normalised over the sampler's `candidates`, which TRL pads with −1."""
-    batch = model, input_ids, attention_mask, mask, model_inputs
-    if candidates is None:
-        return score_batch(*batch, extra_ids=extra_ids, **options)
-    others = candidates.masked_fill((candidates < 0) | (candidates == input_ids[..., None]), IGNORED_ID)
-    if extra_ids is None and not options.get("entropy"):
-        return score_batch(*batch, support_ids=others, **options)
-
-    # TRL's entropy is that of the whole vocabulary, so all of it is scored anyway.
-    wanted = others if extra_ids is None else torch.cat([others, extra_ids], -1)
-    (logprobs, entropy, wanted_logprobs), aux_loss = score_batch(*batch, extra_ids=wanted, **options)
-    assert wanted_logprobs is not None
-    other_logprobs, extra_logprobs = wanted_logprobs.tensor_split([others.shape[-1]], -1)
-    other_logprobs = other_logprobs.where((others >= 0) & (mask[..., None] != 0), -torch.inf)
-    logz = torch.cat([logprobs[..., None], other_logprobs], -1).logsumexp(-1)
-    extra = None if extra_ids is None else extra_logprobs - logz[..., None]
-    return TokenScores(logprobs - logz, entropy, extra), aux_loss
-
-
-def _head_options(trainer: Any) -> dict[str, Any]:
-    return {
-        "temperature": trainer.temperature,
-        "float32_head": getattr(trainer.args, "cast_lm_head_to_fp32", False),
-        "savings": getattr(trainer.args, "savings", True),
-    }
-
-
-def _sequences(inputs: Inputs) -> tuple[Tensor, Tensor]:
-    """A micro-batch's `input_ids` and `attention_mask`."""
+def sequences(inputs: Inputs) -> tuple[Tensor, Tensor]:
+    """Its `input_ids` and `attention_mask`."""
     ids, mask = (torch.cat([inputs["prompt_" + name], inputs["completion_" + name]], 1) for name in ("ids", "mask"))
     return ids, mask
 
 
-def _model_inputs(inputs: Inputs) -> dict[str, Any]:
-    return {name: inputs[name] for name in MODEL_INPUTS if name in inputs}
-
-
-def _after_prompt(inputs: Inputs, values: Any) -> Any:
-    """Per-token `values` of the completions, moved to their places in `_sequences`. Anything else is left as it is."""
-    if isinstance(values, dict):
-        return {name: _after_prompt(inputs, value) for name, value in values.items()}
-    if not isinstance(values, Tensor) or values.shape[:2] != inputs["completion_ids"].shape:
+def after_prompt(inputs: Inputs, values: Any) -> Any:
+    """Per-token `values` of the completions, moved to their places in `sequences`."""
+    if values is None or values.dim() == 1:
         return values
     return nn.functional.pad(values, (0, 0) * (values.dim() - 2) + (inputs["prompt_ids"].shape[1], 0))
 
 
-def _with_scores(inputs: Inputs, scores: TokenScores, aux_loss: Tensor | None = None) -> MicroBatch:
-    start = inputs["prompt_ids"].shape[1]
-    entropy, extra_logprobs = (None if each is None else each[:, start:] for each in scores[1:])
-    return MicroBatch(inputs, scores.logprobs[:, start:], entropy, extra_logprobs, aux_loss)
+def with_scores(inputs: Inputs, scores: TokenScores, start: int) -> MicroBatch:
+    """From the scores of whole sequences, whose completions begin at column `start`."""
+    columns = slice(start, start + inputs["completion_ids"].shape[1])
+    entropy, extra_logprobs = (None if each is None else each[:, columns] for each in scores[1:])
+    return MicroBatch(inputs, scores.logprobs[:, columns], entropy, extra_logprobs)

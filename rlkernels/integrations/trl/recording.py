@@ -1,6 +1,5 @@
 """`record_dir`: hands a run's updates and rollouts to `RunRecorder`."""
 
-from collections import Counter
 from itertools import groupby
 from typing import Any
 
@@ -23,8 +22,6 @@ class Recording(TrainerCallback):
     def __init__(self, directory: str, rank: int, world_size: int) -> None:
         self._open = lambda: RunRecorder(directory, rank=rank, world_size=world_size)
         self._recorder = self._open()  # a folder that cannot be used fails here, before any training
-        # Counted, not derived from the step: TRL samples afresh when it resumes in the middle of a generation's passes.
-        self._passes: Counter[int] = Counter()
         self._episodes: dict[str, Any] = {}
         self._update: dict[str, Any] = {}
 
@@ -35,18 +32,17 @@ class Recording(TrainerCallback):
         self._recorder.finish_update(state.global_step, **self._update)
         self._update = {}
 
-    def add_micro_batch(self, *tokens: Tensor, slot: int | None, dppo: DPPO, ppo: PPO, **more: Any) -> None:
-        """`slot` is its place within the generation. An update takes the epoch of its first micro-batch."""
-        epoch = 1
-        if slot is not None:
-            epoch = self._passes[slot] = self._passes[slot] + 1
-        self._update = self._update or {"epoch": epoch, "dppo": dppo, "ppo": ppo}
+    def note_epoch(self, epoch: int) -> None:
+        """An update takes that of its first micro-batch."""
+        self._update.setdefault("epoch", epoch)
+
+    def add_micro_batch(self, *tokens: Tensor, dppo: DPPO, ppo: PPO, **more: Any) -> None:
+        self._update = {"epoch": 1, "dppo": dppo, "ppo": ppo} | self._update
         self._recorder.add(*tokens, **more)
 
     def add_rollouts(
         self, tokenizer: Any, token_ids: list[list[int]], tool_mask: list[list[int]] | None, completions: list[Any]
     ) -> None:
-        self._passes.clear()
         turns = [_turns(ids, None if tool_mask is None else tool_mask[row]) for row, ids in enumerate(token_ids)]
         raw = [tokenizer.decode(own[-1] if own else [], skip_special_tokens=False) for own in turns]
         self._episodes = {

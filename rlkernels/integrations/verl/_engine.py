@@ -168,7 +168,7 @@ class FusedEngine(FSDPEngineWithLMHead):
     ) -> dict[str, Tensor]:
         input_ids, real, scored, temperature, entropy = sequences
         options: dict[str, Any] = {"temperature": temperature, "entropy": entropy, "needs_gradient": needs_gradient}
-        scores, _ = score_batch(self.module, input_ids, real, scored, self._further_inputs(data, real), **options)
+        scores, *_ = score_batch(self.module, input_ids, real, scored, self._further_inputs(data, real), **options)
         return {name: values[real].roll(-1) for name, values in _by_name(scores).items()}
 
     def _further_inputs(self, data: Any, real: Tensor) -> dict[str, Any]:

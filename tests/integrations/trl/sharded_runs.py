@@ -8,12 +8,13 @@ import torch
 import torch.distributed as dist
 from accelerate import DistributedType, PartialState
 
-from tests.integrations.trl.support import HOSTS, make_trainer, saved_model
-from tests.integrations.trl.two_ranks import ONE_RANK_IDLE
+from tests.integrations.trl.support import HOSTS, make_trainer, reward, saved_model
+from tests.integrations.trl.two_ranks import ONE_RANK_IDLE, SPREAD
 
 RUNS = {
-    "one pass, tied": (True, {"num_iterations": 2}),
-    "two passes": (False, {"off_policy_mask_threshold": 0.5, "activation_checkpointing": True}),
+    "tied": (True, {"num_iterations": 2, "steps_per_generation": 4}),
+    "held prompts": (False, SPREAD | {"activation_checkpointing": True, "reward_funcs": reward}),
+    "one by one": (False, {"top_entropy_quantile": 0.7}),
     "reference": (False, {"beta": 0.1, "eval_strategy": "steps", "eval_steps": 2}),
 }
 ZERO_3 = {

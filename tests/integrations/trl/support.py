@@ -23,6 +23,7 @@ PAD, EOS, VOCAB = 0, 1, 24
 WORDS = ["<pad>", "<|im_end|>", *(f"w{index}" for index in range(2, VOCAB))]
 HOSTS = (trl, ours)
 STOCK_LOSSES = ("grpo", "bnpo", "dr_grpo", "dapo", "luspo", "cispo", "sapo", "vespo")
+MIXTURE = {"num_local_experts": 4, "num_experts_per_tok": 2, "router_aux_loss_coef": 0.1}
 ROWS, WIDTH = 6, 7
 
 _scratch = tempfile.TemporaryDirectory()
@@ -85,13 +86,15 @@ def reward(completion_ids, **_):
     return [zlib.crc32(bytes(ids)) % 5 / 4 for ids in completion_ids]
 
 
-def make_trainer(host, model=None, *, prompts=None, reward_funcs=reward, columns=None, **config):
+def make_trainer(host, model=None, *, algorithm="GRPO", prompts=None, reward_funcs=reward, columns=None, **config):
     keywords = {name: config.pop(name) for name in ("peft_config", "rollout_func", "objective") if name in config}
     prompts = prompts or [" ".join(WORDS[2 + index : 4 + index + index % 3]) for index in range(16)]
-    trainer = host.GRPOTrainer(
+    trainer = getattr(host, algorithm + "Trainer")(
         saved_model() if model is None else model,
         reward_funcs,
-        host.GRPOConfig(**{"output_dir": tempfile.mkdtemp(dir=_scratch.name), **_SETTINGS, **config}),
+        getattr(host, algorithm + "Config")(
+            **{"output_dir": tempfile.mkdtemp(dir=_scratch.name), **_SETTINGS, **config}
+        ),
         train_dataset=Dataset.from_dict({"prompt": prompts, **(columns or {})}),
         eval_dataset=Dataset.from_dict({"prompt": prompts[:4]}),
         processing_class=tokenizer(),
@@ -195,7 +198,7 @@ def assert_same_history(actual, expected):
     """Every line of stock TRL's log, but for the timings."""
     assert len(actual) == len(expected)
     for ours_line, stock_line in zip(actual, expected, strict=True):
-        names = {name for name in ours_line if "drift/" not in name}
+        names = {name for name in ours_line if "drift/" not in name and "work/" not in name}
         assert names == set(stock_line)
         names = [name for name in names if not name.endswith(("time", "per_second"))]
         assert {name: ours_line[name] for name in names} == pytest.approx(

@@ -194,6 +194,7 @@ def test_a_subclass_with_its_own_loss_keeps_drift():
         pass
 
     run, plain = (history(trained(ours, rollouts(), kind=kind))[2] for kind in (Both, None))
+    plain["work/tokens_with_gradient"] = 0  # we see only our own pass, for the drift
     assert run == pytest.approx(plain, rel=1e-3, abs=1e-5) and run["drift/dppo_masked"] > 0
 
 
@@ -234,3 +235,9 @@ from rlkernels.integrations.trl import GRPOTrainer, RLOOTrainer
 print([name for name in sys.modules if "async_grpo" in name])
 """
     assert subprocess.check_output([sys.executable, "-c", program], text=True).strip() == "[]"
+
+
+def test_the_log_counts_the_tokens_of_trls_trees():
+    line = trained(ours, rollouts(groups=4), max_steps=1, token_budget=24).state.log_history[0]
+    assert line["work/tokens_run"] == line["batch/forwarded_tokens_per_step"] and line["work/calls"] == 1
+    assert line["work/tokens_given"] > line["work/tokens_run"]

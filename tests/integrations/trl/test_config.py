@@ -14,7 +14,7 @@ import pytest
 import trl
 from transformers import HfArgumentParser
 
-from rlkernels.integrations.trl.micro_batch import SCORING_INPUTS
+from rlkernels.integrations.trl.scoring import SCORING_INPUTS
 from tests.integrations.trl.support import assert_close, make_trainer, micro_batch, ours, run_loss
 
 STOCK_CONFIG = SimpleNamespace(GRPOConfig=trl.GRPOConfig, GRPOTrainer=ours.GRPOTrainer)

@@ -13,8 +13,11 @@ import torch
 
 import rlkernels as rk
 from rlkernels.diagnostics.drift import analyze_drift
+from tests.integrations.trl import test_random_runs
 from tests.integrations.trl.support import assert_close, assert_same_history
 from tests.integrations.trl.two_ranks import SHARDINGS
+
+SEEDS = range(200, 206)
 
 
 def run_on_two_ranks(module, folder, *arguments):
@@ -36,7 +39,7 @@ def folder(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def ranks(folder):
-    return run_on_two_ranks("two_ranks", folder)
+    return run_on_two_ranks("two_ranks", folder, *map(str, SEEDS))
 
 
 def assert_same_run(stock, run):
@@ -55,7 +58,7 @@ def test_a_sharded_run_ends_at_stock_weights_with_stock_logs(sharding, tmp_path)
             assert_same_run(*runs)
 
 
-@pytest.mark.parametrize("name", ["runs", "idle"])
+@pytest.mark.parametrize("name", ["runs", "idle", "spread"])
 def test_two_processes_end_at_stock_weights_with_stock_logs(ranks, name):
     for results in ranks:
         assert_same_run(*results[name])
@@ -73,9 +76,24 @@ def test_fsdp2_gives_the_mean_of_the_ranks_gradients(ranks, sharding):
         assert_close(*results["sharded"][sharding])
 
 
-def test_fsdp2_also_when_the_loss_follows_the_head(ranks):
+@pytest.mark.parametrize("seed", SEEDS)
+def test_random_settings(ranks, seed):
     for results in ranks:
-        assert_close(*results["sharded, two passes"])
+        test_random_runs.assert_same_run(*results[seed])
+
+
+@pytest.mark.slow
+def test_many_random_settings(tmp_path):
+    seeds = range(SEEDS.stop, SEEDS.stop + 36)
+    for results in run_on_two_ranks("two_ranks", tmp_path, *map(str, seeds)):
+        for seed in seeds:
+            test_random_runs.assert_same_run(*results[seed])
+
+
+def test_a_prompt_that_both_ranks_have_runs_once_in_each_pass(ranks):
+    line = ranks[0]["spread"][1]["history"][0]
+    distinct = 2 * (200 + 4)
+    assert line["work/tokens_given"] == 2 * 8 * 202 and 2 * distinct <= line["work/tokens_run"] < 2.05 * distinct
 
 
 @pytest.mark.parametrize("step", [2, 4])

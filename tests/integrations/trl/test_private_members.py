@@ -13,12 +13,13 @@ from tests.integrations.trl.support import ours
 OF_BOTH = {
     *("_buffered_inputs", "_calculate_rewards", "_compute_loss", "_generate", "_generate_and_score_completions"),
     *("_get_per_token_logps_and_entropies", "_metrics", "_prepare_inputs", "_step", "_tokenizer"),
+    *("_current_train_step_time", "_generate_single_turn"),
 }
 RELIED_ON = {
     transformers.Trainer: {"_maybe_log_save_evaluate", "_prepare_inputs"},
     trl.GRPOTrainer: {*OF_BOTH, "_entropy_bonus_enabled", "_entropy_window_stats", "_last_world_entropy"},
     trl.RLOOTrainer: OF_BOTH,
-    trl.AsyncGRPOTrainer: {"_attn_implementation", "_metrics", "_rollout_dataset", "_step_forward_s"},
+    trl.AsyncGRPOTrainer: {"_metrics", "_rollout_dataset", "_step_forward_s"},
     trl.trainer.async_grpo_trainer.AsyncRolloutWorker: {"_loop_kwargs"},
 }
 

@@ -1,37 +1,22 @@
 """`RLOOTrainer` beside TRL's."""
 
 import json
-import tempfile
+from types import SimpleNamespace
 
 import pytest
 import torch
 import trl
-from datasets import Dataset
 from peft import LoraConfig
-from transformers import PrinterCallback
 
 import rlkernels as rk
 from rlkernels.diagnostics.drift import analyze_drift
 from tests.integrations.trl import support
-from tests.integrations.trl.support import HOSTS, WORDS, assert_close, assert_same_history, ours, saved_model
-
-MIXTURE = {"num_local_experts": 4, "num_experts_per_tok": 2, "router_aux_loss_coef": 0.1}
+from tests.integrations.trl.support import HOSTS, MIXTURE, assert_close, assert_same_history, ours, saved_model
 
 
-def make_trainer(host, model=None, *, kind=None, reward_funcs=support.reward, peft_config=None, **config):
-    prompts = Dataset.from_dict({"prompt": [" ".join(WORDS[2 + row : 4 + row + row % 3]) for row in range(16)]})
-    settings = {"output_dir": tempfile.mkdtemp(dir=support._scratch.name), **support._SETTINGS, "beta": 0.0, **config}
-    trainer = (kind or host.RLOOTrainer)(
-        model or saved_model(),
-        reward_funcs,
-        host.RLOOConfig(**settings),
-        train_dataset=prompts,
-        eval_dataset=prompts.select(range(4)),
-        processing_class=support.tokenizer(),
-        peft_config=peft_config,
-    )
-    trainer.remove_callback(PrinterCallback)
-    return trainer
+def make_trainer(host, model=None, *, kind=None, **config):
+    host = host if kind is None else SimpleNamespace(RLOOConfig=host.RLOOConfig, RLOOTrainer=kind)
+    return support.make_trainer(host, model, algorithm="RLOO", **{"beta": 0.0} | config)
 
 
 def trained(host, *model, **config):
@@ -73,7 +58,7 @@ def test_a_micro_batch_has_stock_loss_gradients_and_metrics(log_ratios):
         {"gradient_accumulation_steps": 2, "pad_to_multiple_of": 4, "beta": 0.1, "lora": True},
         {"gradient_accumulation_steps": 2, "max_steps": 2, "mixture": True},
     ],
-    ids=["regrouped", "penalty", "truncated", "adapter", "mixture"],
+    ids=["accumulated", "penalty", "truncated", "adapter", "mixture"],
 )
 def test_a_run_ends_at_stock_weights_with_stock_logs(config):
     config = dict(config)
@@ -83,29 +68,6 @@ def test_a_run_ends_at_stock_weights_with_stock_logs(config):
     stock, run = (trained(host, model, **config) for host in HOSTS)
     assert_close(run.model.state_dict(), stock.model.state_dict(), 1e-4)
     assert_same_history(run.state.log_history, stock.state.log_history)
-
-
-@pytest.mark.parametrize("savings", [True, False])
-def test_each_distinct_token_runs_once_and_a_group_without_advantage_has_no_graph(savings):
-    config = {"num_generations": 4, "gradient_accumulation_steps": 2, "max_steps": 1, "savings": savings}
-    trainer = make_trainer(ours, reward_funcs=lambda **_: [0.0] * 4 + [0.0, 1.0, 2.0, 4.0], **config)
-    with_graph, batches, regroup = [], [], trainer._regroup
-
-    def watched(inputs):
-        batches.append(regroup(inputs))
-        return batches[-1]
-
-    trainer._regroup = watched
-    trainer.model.model.embed_tokens.register_forward_hook(
-        lambda _, ids, output: with_graph.append(ids[0].numel() * output.requires_grad)
-    )
-    trainer.train()
-    if savings:
-        (live,) = (batch for batch in batches if batch["advantages"].any())
-        assert len(live["prompt_ids"].unique(dim=0)) == 1
-        assert 0 < sum(with_graph) <= live["prompt_mask"][0].sum() + live["completion_mask"].sum() + 1
-    else:
-        assert sum(with_graph) >= sum(batch["completion_ids"].numel() for batch in batches)
 
 
 def test_drift_is_against_the_weights_that_sampled():

@@ -9,8 +9,11 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from transformers import TrainerCallback
 
+from tests.integrations.trl.random_runs import random_runs
 from tests.integrations.trl.support import (
+    EOS,
     HOSTS,
+    MIXTURE,
     make_trainer,
     micro_batch,
     ours,
@@ -52,6 +55,21 @@ ONE_RANK_IDLE = {
 }
 
 
+def two_long_prompts(prompts, trainer):
+    """Each rank has rollouts of both."""
+    rows = range(4 * trainer.accelerator.process_index, 4 * trainer.accelerator.process_index + 4)
+    prompt_ids, completion_ids = [[3 + row % 2] * 200 for row in rows], [[2 + row, EOS] for row in rows]
+    return {"prompt_ids": prompt_ids, "completion_ids": completion_ids, "logprobs": None}
+
+
+SPREAD = {
+    "rollout_func": two_long_prompts,
+    "per_device_train_batch_size": 1,
+    "gradient_accumulation_steps": 4,
+    "beta": 0.1,
+}
+
+
 def trained(trainer):
     trainer.train()
     return {"weights": trainer.model.state_dict(), "history": trainer.state.log_history}
@@ -79,9 +97,9 @@ def corrected(host):
     return run_loss(trainer, own_batch(trainer))
 
 
-def sharded(tied, group, **config):
+def sharded(tied, group):
     """Our gradients under FSDP2, and the mean over the ranks of stock TRL's without it."""
-    stock, trainer = (make_trainer(host, saved_model(tie_word_embeddings=tied), **config) for host in HOSTS)
+    stock, trainer = (make_trainer(host, saved_model(tie_word_embeddings=tied)) for host in HOSTS)
     inputs = own_batch(stock)
     inputs["advantages"] *= dist.get_rank() == 0  # the second rank has no gradient at all
     expected = run_loss(stock, inputs)[1]
@@ -101,14 +119,16 @@ if __name__ == "__main__":
     # Once the ranks have met, save_pretrained writes on the first alone.
     for tied in (False, True):
         saved_model(tie_word_embeddings=tied)
+    saved_model("mixtral", **MIXTURE)
     results = {
+        **{seed: random_runs(seed) for seed in map(int, sys.argv[2:])},
+        "spread": [trained(make_trainer(host, max_steps=2, **SPREAD)) for host in HOSTS],
         "runs": [trained(make_trainer(host, **RUN)) for host in HOSTS],
         "idle": [trained(make_trainer(host, **ONE_RANK_IDLE)) for host in HOSTS],
         "recorded": recorded(folder / "run"),
         "unlogged": trained(make_trainer(ours, logging_strategy="no", max_steps=1)),
         "corrected": [corrected(host) for host in HOSTS],
         "sharded": {name: sharded(*layout) for name, layout in SHARDINGS.items()},
-        "sharded, two passes": sharded(*SHARDINGS["as Accelerate does"], off_policy_mask_threshold=0.5),
     }
     torch.save(results, folder / f"{dist.get_rank()}.pt")
     dist.destroy_process_group()

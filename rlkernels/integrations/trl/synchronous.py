@@ -1,0 +1,311 @@
+"""`SynchronousTrainer`: the loop that TRL's GRPO and RLOO trainers have in common, without its repeated work."""
+
+import logging
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
+from enum import Enum, auto
+from typing import Any
+
+import torch
+from accelerate import DistributedType
+from accelerate.utils import gather_object
+from accelerate.utils.memory import clear_device_cache
+from torch import Tensor, nn
+from trl.extras.profiling import profiling_context
+
+from rlkernels.integrations.trl import micro_batch, scoring
+from rlkernels.integrations.trl.base import Inputs, TrainerBase, overrides
+from rlkernels.integrations.trl.metrics import Metrics
+from rlkernels.integrations.trl.micro_batch import OLD, MicroBatch
+from rlkernels.integrations.trl.prefill import shared_prefill
+from rlkernels.integrations.trl.scoring import MODEL_INPUTS, SCORING_METHOD
+from rlkernels.integrations.trl.step import WholeStep
+from rlkernels.models.api import depends_on_tokens_alone
+
+_logger = logging.getLogger(__package__)
+_LOSS_METHODS = ("compute_loss", "_compute_loss", SCORING_METHOD)
+# A subclass that has one of these may read the old log-probs before the update has given them.
+_BATCH_METHODS = ("_generate_and_score_completions", "_prepare_inputs", "training_step", "prediction_step")
+
+
+class _Pass(Enum):
+    """Between generating and rewarding, TRL scores the policy if it wants an anchor, and then the reference."""
+
+    ANCHOR = auto()
+    REFERENCE = auto()
+
+
+class SynchronousTrainer(TrainerBase):
+    """Each trainer adds its loss, in the methods at the end."""
+
+    _current_train_step_time: float
+
+    def __init__(self, *args: Any, **keywords: Any) -> None:
+        super().__init__(*args, **keywords)
+        self._next_pass: _Pass | None = None
+        self._anchor: Tensor | None = None  # of the generation that TRL is scoring
+        self._generated_at = 0
+        self._waiting: list[Inputs] = []
+        self._told: set[str] = set()
+
+    @property
+    def _n_micro_batches(self) -> int:
+        """Of this optimiser step."""
+        return self.current_gradient_accumulation_steps if self.model.training else 1
+
+    def _peers(self) -> Any:
+        """The ranks among which rollouts may move. Those of a tensor-parallel model must keep equal inputs."""
+        is_split = getattr(self.accelerator.parallelism_config, "tp_enabled", False)
+        return torch.distributed.group.WORLD if self.accelerator.num_processes > 1 and not is_split else None
+
+    # Generating, and the passes that follow it
+
+    def _generate_single_turn(self, *args: Any, **keywords: Any) -> Any:
+        is_own = not (self.use_vllm or self.use_transformers_continuous_batching)
+        with self.accelerator.autocast():
+            shares = is_own and self._has_savings and depends_on_tokens_alone(self.model, self.accelerator.device)
+        with shared_prefill(self.model) if shares else nullcontext():
+            return super()._generate_single_turn(*args, **keywords)
+
+    def _generate(self, prompts: list[Any]) -> tuple[Any, ...]:
+        generated = super()._generate(prompts)
+        self._next_pass = _Pass.ANCHOR if self._wants_anchor else _Pass.REFERENCE
+        return generated
+
+    def _calculate_rewards(self, *args: Any, **keywords: Any) -> Tensor:
+        self._next_pass = None
+        self._record_rewards(rewards := super()._calculate_rewards(*args, **keywords))
+        return rewards
+
+    def _generate_and_score_completions(self, inputs: list[dict[str, Any]]) -> Inputs:
+        self._anchor = None
+        if self.model.training:
+            self._generated_at = self._step
+        batch = super()._generate_and_score_completions(inputs)
+        if self._defers_anchor:
+            return {name: value for name, value in batch.items() if name not in (OLD, "old_logps")}
+        return batch
+
+    @property
+    def _defers_anchor(self) -> bool:
+        """The first update runs on the weights that sampled, so its own forward gives the old log-probs."""
+        is_read_early = self._reads_anchor_early or overrides(self, *_BATCH_METHODS, "_generate")
+        return self._wants_anchor and not is_read_early and self._reason_against_waiting() is None
+
+    def _get_per_token_logps_and_entropies(
+        self,
+        model: nn.Module,
+        input_ids: Tensor,
+        attention_mask: Tensor,
+        logits_to_keep: int,
+        batch_size: int | None = None,
+        compute_entropy: bool = False,
+        *more: Any,
+        **keywords: Any,
+    ) -> tuple[Tensor, Any, Any]:
+        current = self._next_pass
+        if current is _Pass.ANCHOR:
+            self._next_pass = _Pass.REFERENCE
+            if self._defers_anchor:
+                return torch.zeros(len(input_ids), logits_to_keep, device=input_ids.device), None, None
+        # Any other caller may be alone on its rank.
+        group, max_tokens = None if current is None else self._peers(), None
+        is_text = not more and all(keywords.get(name) is None for name in MODEL_INPUTS)
+        if self._has_savings and not torch.is_grad_enabled() and not keywords.get("compute_aux_loss"):
+            own = is_text, (batch_size or len(input_ids)) * input_ids.shape[1]
+            are_text, sizes = zip(*([own] if group is None else gather_object([own])), strict=True)
+            if all(are_text):
+                batch_size, max_tokens = None, getattr(self.args, "token_budget", None) or max(sizes)
+        forward = scoring.in_place_of_model(self, model, compute_entropy, max_tokens, group if max_tokens else None)
+        scores = super()._get_per_token_logps_and_entropies(
+            forward, input_ids, attention_mask, logits_to_keep, batch_size, compute_entropy, *more, **keywords
+        )
+        if current is _Pass.ANCHOR:
+            self._anchor = scores[0]
+        return scores
+
+    @torch.no_grad()
+    def _anchor_later_steps(self, current: list[Inputs]) -> None:
+        """Scores the rollouts of the generation that this step does not train on, before it changes the weights."""
+        later = [each for each in self._buffered_inputs if OLD not in each and not any(each is x for x in current)]
+        if not later:
+            return
+        has_images = any(gather_object([any(name in later[0] for name in MODEL_INPUTS)]))
+        for batches in [[each] for each in later] if has_images else [later]:
+            names = ["sampling_mask"] if "sampling_mask" in batches[0] else []
+            whole = batches[0] if has_images else micro_batch.joined(batches, names)
+            size = len(batches[0]["completion_ids"])
+            self._next_pass = _Pass.REFERENCE
+            logprobs = scoring.score_by_method(self, self.model, whole, batch_size=size)[0]
+            self._next_pass = None
+            for inputs, old in zip(batches, logprobs.split(size), strict=True):
+                inputs[OLD] = old[:, : inputs["completion_ids"].shape[1]]
+
+    # The optimiser step
+
+    @property
+    def _has_savings(self) -> bool:
+        return getattr(self.args, "savings", True)
+
+    def _reason_against_waiting(self) -> str | None:
+        """Why each micro-batch must have its backward in its own `training_step`."""
+        if not self._has_savings:
+            return "the savings are turned off"
+        if name := next((name for name in _LOSS_METHODS if overrides(self, name)), None):
+            return f"{type(self).__name__} overrides {name}"
+        if overrides(self, "training_step", only_later_bases=True):
+            return f"a base of {type(self).__name__} that is listed after ours overrides training_step"
+        if "lomo" in self.args.optim:
+            return "LOMO changes the weights in each backward"
+        if self.args.ddp_static_graph:
+            return "ddp_static_graph needs one backward for each forward"
+        return None
+
+    def _tell(self, reason: str) -> None:
+        if reason not in self._told and self._has_savings and self.accelerator.is_main_process:
+            self._told.add(reason)
+            message = (
+                "Micro-batches run one by one, so they share no prompt, and token_budget and score_all do not apply"
+            )
+            _logger.warning("%s: %s", message, reason)
+
+    def _prepare_inputs(self, inputs: Any) -> Inputs:
+        prepared = super()._prepare_inputs(inputs)
+        if self._recording is not None and self.model.training:
+            self._recording.note_epoch((self._step - self._generated_at) // self.args.steps_per_generation + 1)
+        return prepared
+
+    def get_batch_samples(self, *args: Any, **keywords: Any) -> Any:
+        self._waiting = []  # a callback may have ended the last step before its update
+        return super().get_batch_samples(*args, **keywords)
+
+    def training_step(self, model: nn.Module, inputs: Any, num_items_in_batch: Any = None) -> Tensor:
+        """Each micro-batch waits for the step's last, which runs them all and returns the sum of their losses."""
+        if (reason := self._reason_against_waiting()) is not None:
+            self._tell(reason)
+            return super().training_step(model, inputs, num_items_in_batch)
+        start, loss = time.perf_counter(), torch.zeros((), device=self.args.device)
+        model.train()
+        if callable(getattr(self.optimizer, "train", None)):  # a schedule-free one has modes
+            self.optimizer.train()
+        self._waiting.append(self._prepare_inputs(inputs))
+        if self.accelerator.sync_gradients:
+            batches, self._waiting, self._awaiting_drift = self._waiting, [], None
+            if (every := self.args.torch_empty_cache_steps) and self.state.global_step % every == 0:
+                clear_device_cache()
+            with profiling_context(self, "compute_loss"):
+                loss = self._update(model, batches).to(loss.device)
+        self._step += 1
+        self._current_train_step_time += time.perf_counter() - start
+        if self._step % self.current_gradient_accumulation_steps == 0:
+            self._metrics["train"]["step_time"].append(self._current_train_step_time)
+            self._current_train_step_time = 0.0
+        return loss
+
+    def _update(self, model: nn.Module, batches: list[Inputs]) -> Tensor:
+        if owes_anchor := self._defers_anchor:
+            self._anchor_later_steps(batches)
+
+        def backward(loss: Tensor) -> None:
+            with self._before_last_backward(model):
+                self._backward(loss)
+
+        scale, losses = 1.0 if self.loss_is_scaled_for_ga else 1 / len(batches), []
+        if (step := WholeStep(self, model, batches)).obstacle is None:
+            results = step.run(backward, last_backward=self._backward)
+            for index, (batch, aux_loss) in enumerate(results, 1):
+                losses.append(scale * self._loss_and_logs(batch, aux_loss, ends_step=index == len(batches)))
+            scored = [batch for batch, _ in results]
+        else:
+            self._tell(step.obstacle)
+            scored = []
+            for index, inputs in enumerate(batches, 1):
+                with nullcontext() if index == len(batches) else self._before_last_backward(model):
+                    batch, aux_loss = self._scored(model, inputs)
+                    losses.append(scale * self._loss_and_logs(batch, aux_loss, ends_step=index == len(batches)))
+                    self._backward(losses[-1])
+                scored.append(MicroBatch(batch.inputs, batch.logprobs.detach()))
+        for inputs, batch in zip(batches, scored, strict=True) if owes_anchor else ():
+            inputs.setdefault(OLD, batch.logprobs.where(batch.was_run, torch.nan))
+        return torch.stack(losses).sum().detach()
+
+    def _backward(self, loss: Tensor) -> None:
+        is_deepspeed = self.accelerator.distributed_type == DistributedType.DEEPSPEED
+        self.accelerator.backward(loss, **({"scale_wrt_gas": False} if is_deepspeed else {}))
+
+    @contextmanager
+    def _before_last_backward(self, model: nn.Module) -> Iterator[None]:
+        """As Transformers treats every micro-batch but the last: DeepSpeed takes no step, and FSDP reduces nothing."""
+        accelerator = self.accelerator
+        # Unreduced gradients take memory, which a run without accumulation has never needed.
+        reduces_each = (
+            self._n_micro_batches == 1
+            or accelerator.distributed_type == DistributedType.DEEPSPEED
+            or accelerator.gradient_state.plugin_kwargs.get("sync_each_batch", False)
+        )
+        accelerator.sync_gradients = False
+        try:
+            with nullcontext() if reduces_each else accelerator.no_sync(model):
+                yield
+        finally:
+            accelerator.sync_gradients = True
+
+    # One micro-batch
+
+    def _compute_loss(self, model: nn.Module, inputs: Inputs) -> Tensor:
+        if overrides(self, "_compute_loss", only_later_bases=True):  # such as TRL's GMPOTrainer
+            return super()._compute_loss(model, inputs)
+        self._awaiting_drift = None
+        return self._loss_and_logs(*self._scored(model, inputs), ends_step=self.accelerator.sync_gradients)
+
+    def _scored(self, model: nn.Module, inputs: Inputs) -> tuple[MicroBatch, Tensor | None]:
+        batch, aux_loss = scoring.score(self, model, inputs, self._needs_gradient(MicroBatch.unscored(inputs)))
+        return batch._replace(inputs=inputs | self._shares(batch)), aux_loss
+
+    def _loss_and_logs(self, batch: MicroBatch, aux_loss: Tensor | None, ends_step: bool) -> Tensor:
+        """What TRL's `compute_loss` returns and logs, from a micro-batch that has its scores and its shares."""
+        loss, metrics = self._loss_of_micro_batch(batch, ends_step)
+        if aux_loss is not None:
+            n_parts = self._n_micro_batches if self.loss_is_scaled_for_ga else 1
+            loss = loss + aux_loss * (self.router_aux_loss_coef / n_parts)
+            metrics.per_rank("aux_loss", aux_loss)
+        self._log_metrics(metrics)
+        self._track_drift(batch)
+        return loss
+
+    def _score_for_drift(self, inputs: Inputs) -> None:
+        self._track_drift(scoring.score(self, self.model, inputs)[0])
+
+    # What each trainer adds
+
+    @property
+    def _wants_anchor(self) -> bool:
+        """Whether TRL scores the policy after it has generated."""
+        raise NotImplementedError
+
+    @property
+    def _reads_anchor_early(self) -> bool:
+        """Whether anything but the loss's ratio needs those scores."""
+        raise NotImplementedError
+
+    def _objective_inputs(self) -> list[str]:
+        """The tensors of a micro-batch that the loss reads, besides the usual ones."""
+        return []
+
+    def _needs_gradient(self, batch: MicroBatch) -> Tensor | None:
+        raise NotImplementedError
+
+    def _shares(self, batch: MicroBatch) -> Inputs:
+        """More tensors for a micro-batch, with which each of its rollouts has a loss of its own."""
+        raise NotImplementedError
+
+    def _loss_of_rollouts(self, batch: MicroBatch) -> Tensor:
+        """The sum of those losses, for rollouts of any micro-batches."""
+        raise NotImplementedError
+
+    def _loss_of_micro_batch(self, batch: MicroBatch, ends_step: bool) -> tuple[Tensor, Metrics]:
+        raise NotImplementedError
+
+    def _track_drift(self, batch: MicroBatch) -> None:
+        raise NotImplementedError
