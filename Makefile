@@ -15,8 +15,10 @@ export RLKERNELS_BUILD_CPP := 1
 .PHONY: test-transformers-4 test-sanitizers test-clang test-aarch64 test-bfloat16 test-install bench gpu-report
 
 demo: $(VENV)/.package
+	$(INSTALL) transformers
 	$(BIN)/rlkernels audit
 	$(BIN)/python examples/quickstart.py
+	$(BIN)/python examples/whole_step.py
 
 lint: $(READY)
 	$(BIN)/ruff check .

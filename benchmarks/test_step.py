@@ -6,35 +6,42 @@ again as attention needs for the pairs that see each other; a token with a gradi
 is timed on groups of 16 rollouts of up to 4,096 tokens.
 """
 
+from collections.abc import Callable
 from functools import partial
+from typing import NamedTuple
 
 import numpy as np
 import pytest
 import torch
 
 import rlkernels as rk
-from benchmarks import workloads
+from benchmarks import tool_calls, workloads
 from benchmarks.harness.contest import Case, assert_near, floor, ours, rival
 from benchmarks.harness.section import Headline, Section
 from rlkernels.models.plan import Forest, plan_rows
 from rlkernels.ops.tree.prefix_tree import sort_sequences
 
-pytest.importorskip("transformers")
-
-from rlkernels.integrations.transformers import model_policy_backward
-
 ALONE, OBJECTIVE = "each sequence alone", rk.DPPO()
-HALF_EQUAL = partial(workloads.maths, equal_rewards=1)
-# The rollouts, and the options of our step.
+
+
+class Workload(NamedTuple):
+    rollouts: Callable[..., list[workloads.Rollout]]
+    model: Callable[..., torch.nn.Module] = workloads.dense_model
+    score_all: bool = True
+
+
+HALF_EQUAL, DEEP_AGENT = partial(workloads.maths, equal_rewards=1), "Agent of 24 turns"
 CASES = {
-    "Step, maths": (workloads.maths, {}),
-    "Step, maths, half the groups with equal rewards": (HALF_EQUAL, {}),
-    "Step, maths, the same with `score_all=False`": (HALF_EQUAL, {"score_all": False}),
-    "Step, long prompt": (workloads.long_prompt, {}),
-    "Step, agent": (workloads.agent, {}),
-    "Step, agent of 24 turns": (partial(workloads.agent, turns=24), {}),
+    "Maths": Workload(workloads.maths),
+    "Maths, half the groups with equal rewards": Workload(HALF_EQUAL),
+    "The same with `score_all=False`": Workload(HALF_EQUAL, score_all=False),
+    "Long prompt": Workload(workloads.long_prompt),
+    "Agent": Workload(workloads.agent),
+    DEEP_AGENT: Workload(partial(workloads.agent, turns=24)),
+    "Real tool calls": Workload(
+        tool_calls.tool_calls, partial(workloads.dense_model, vocab_size=tool_calls.VOCAB_SIZE)
+    ),
 }
-LARGE = ("Step, agent of 24 turns",)
 PLANNING = {"Planning, a million tokens": 16, "Planning, ten million tokens": 160}
 SECTION = Section(
     "A whole step",
@@ -42,30 +49,43 @@ SECTION = Section(
     This is `model_policy_backward` with a budget of 1.25 times the longest sequence, on two layers of Qwen3 that are
     512 wide. Maths has two groups of 8, a prompt of 96 and completions of 128 to 2,048. The long prompt has 3,072
     tokens and 8 answers of 32 to 256. The agent has a context of 1,024 and 4 rollouts of 4 turns, one sample a turn.
+    The real tool calls are the first two multi-turn conversations of the Berkeley Function Calling Leaderboard (Gorilla
+    team, UC Berkeley, Apache-2.0), through Qwen3's chat template.
     """,
     order=5,
-    headlines=[Headline([label], label, {ALONE: ALONE}) for label in CASES if label not in LARGE],
+    headlines=[
+        Headline([label], label, {ALONE: ALONE}) for label in ("Maths", "Long prompt", "Agent", "Real tool calls")
+    ],
 )
+TINY = {"hidden_size": 32, "intermediate_size": 32, "head_dim": 8}
 _FLOOR_ROWS = 2048
 
 
 def taken_gradient(model):
-    gradient = torch.cat([weight.grad.flatten() for weight in model.model.layers[0].parameters()])
+    gradient = torch.cat([weight.grad.flatten() for weight in model.get_decoder().layers[0].parameters()])
     model.zero_grad()
     return gradient
 
 
+def step(model, options, batch, max_tokens):
+    from rlkernels.integrations.transformers import model_policy_backward
+
+    return model_policy_backward(model, *batch, objective=OBJECTIVE, max_tokens=max_tokens, **options)
+
+
 def planned(model, options, batch, max_tokens):
-    model_policy_backward(model, *batch, objective=OBJECTIVE, max_tokens=max_tokens, **options)
+    step(model, options, batch, max_tokens)
     return taken_gradient(model)
 
 
-def each_alone(model, batch, _max_tokens):
+def each_alone(model, batch, _max_tokens, inputs_of_row=lambda ids: {}):
     sizes = zip(batch.attention_mask.sum(1).tolist(), batch.mask.sum(1).tolist(), strict=True)
     normalizer = batch.mask.sum()
     for row, (length, n_scored) in enumerate(sizes):
         ids, scored = batch.input_ids[row, :length], slice(length - n_scored, length)
-        logits = model(ids[None, :-1], use_cache=False, logits_to_keep=n_scored).logits[0]
+        logits = model(
+            ids[None, :-1], use_cache=False, logits_to_keep=n_scored, **inputs_of_row(ids[None, :-1])
+        ).logits[0]
         logprobs = -torch.nn.functional.cross_entropy(logits.float(), ids[scored], reduction="none")
         rest = batch.old_logprobs[row, scored], batch.advantages[row].expand(n_scored)
         rk.policy_loss(logprobs, *rest, objective=OBJECTIVE, normalizer=normalizer).loss.backward()
@@ -89,28 +109,31 @@ def bare_products(model, score_all, batch, _max_tokens):
         torch.mm(rows, square.T, out=out)
 
 
-def inputs_of(rollouts):
-    return workloads.padded(rollouts), workloads.budget(rollouts)
+def inputs_of(rollouts, vocab_size):
+    return workloads.padded(rollouts, vocab_size), workloads.budget(rollouts)
+
+
+def counts_of(model, options, inputs):
+    """This step is also the one that compares so long a batch with the model's own forward."""
+    work = step(model, options, *inputs).work
+    model.zero_grad()
+    return {"tokens given": work.tokens_given, "tokens run": work.tokens_run, "calls": work.calls}
 
 
 @pytest.mark.parametrize(
-    "label", [pytest.param(label, marks=[pytest.mark.large] * (label in LARGE)) for label in CASES]
+    "label", [pytest.param(each, marks=[pytest.mark.large] * (each == DEEP_AGENT)) for each in CASES]
 )
 def test_step(bench, quick, label):
-    workload, options = CASES[label]
-    model = workloads.dense_model(**{"hidden_size": 32, "intermediate_size": 32, "head_dim": 8} if quick else {})
-    small = inputs_of(workload(scale=1 / 64))
-    batch, max_tokens = inputs = small if quick else inputs_of(workload())
-    # The first step on so long a batch is also compared with the model's own forward.
-    work = model_policy_backward(model, *batch, objective=OBJECTIVE, max_tokens=max_tokens, **options).work
-    model.zero_grad()
+    rollouts, build, score_all = CASES[label]
+    model, options = build(**TINY if quick else {}), {"score_all": score_all}
+    small = inputs_of(rollouts(scale=1 / 64), model.config.vocab_size)
+    inputs = small if quick else inputs_of(rollouts(), model.config.vocab_size)
     contenders = [
         ours(partial(planned, model, options)),
         rival(ALONE, partial(each_alone, model)),
-        floor("bare products", partial(bare_products, model, options.get("score_all", True))),
+        floor("floor: the bare products", partial(bare_products, model, score_all)),
     ]
-    counts = {"tokens given": work.tokens_given, "tokens run": work.tokens_run, "calls": work.calls}
-    check = partial(assert_near, tolerance=1e-4)
+    check, counts = partial(assert_near, tolerance=1e-4), counts_of(model, options, inputs)
     bench(label, Case(inputs, contenders, check, small_inputs=small, fresh_memory=True, counts=counts))
 
 

@@ -6,6 +6,7 @@ The lengths are those of published recipes, scaled down as little as two cores a
 import itertools
 from typing import NamedTuple
 
+import pytest
 import torch
 from torch import Tensor
 
@@ -71,7 +72,7 @@ def agent(scale=1.0, turns=4, rollouts=4):
 WORKLOADS = {"Maths": maths, "Long prompt": long_prompt, "Agent": agent}
 
 
-def padded(rollouts):
+def padded(rollouts, vocab_size=VOCAB_SIZE):
     lengths = torch.tensor([len(prompt) + len(completion) for prompt, completion, _ in rollouts])
     columns = torch.arange(int(lengths.max()))
     attention_mask = columns < lengths[:, None]
@@ -81,7 +82,7 @@ def padded(rollouts):
     )
     mask = attention_mask & (columns >= torch.tensor([len(each.prompt) for each in rollouts])[:, None])
     # Near those of a random model, so that the trust region masks no token and every gradient is computed.
-    old_logprobs = -torch.tensor(float(VOCAB_SIZE)).log().expand(mask.shape)
+    old_logprobs = -torch.tensor(float(vocab_size)).log().expand(mask.shape)
     advantages = torch.tensor([each.advantage for each in rollouts])
     return Batch._make(each.to(DEVICE) for each in (input_ids, attention_mask, old_logprobs, advantages, mask))
 
@@ -107,6 +108,7 @@ def hybrid_model(**changes):
 
 
 def _model(family, **settings):
+    pytest.importorskip("transformers", minversion="5.2")
     from transformers import AutoConfig, AutoModelForCausalLM
 
     sizes = {"vocab_size": VOCAB_SIZE, "hidden_size": 512, "intermediate_size": 1536, "head_dim": 64}

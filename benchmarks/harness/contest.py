@@ -53,7 +53,7 @@ class Case:
     small_inputs: tuple[Any, ...] | None = None  # to warm up on, where a call on a CPU takes seconds and none is spare
     fresh_memory: bool = False  # every call starts with no free pages to reuse
     output_bytes: int = 0  # left out of the peak
-    counts: dict[str, float] = field(default_factory=dict)  # named figures that are counted or modelled, not timed
+    counts: dict[str, float] = field(default_factory=dict)  # further columns, such as "tokens given" and "tokens run"
 
 
 def assert_near(theirs: Tensor, expected: Tensor, tolerance: float) -> None:

@@ -16,6 +16,7 @@ class _Gain(NamedTuple):
     rival: str
     speeds: list[float]
     memory_percents: list[float]
+    token_percents: list[float]  # run, of those given
 
 
 def _gains(shown: Sections, results: Results) -> Iterator[tuple[str, str, list[_Gain]]]:
@@ -35,6 +36,11 @@ def _gain(cases: list[Result], prefix: str, in_prose: str) -> _Gain:
         in_prose,
         [theirs.seconds / own.seconds for own, theirs in pairs],
         [100 * own / theirs for own, theirs in peaks if own is not None and theirs],
+        [
+            100 * case.counts["tokens run"] / case.counts["tokens given"]
+            for case in cases
+            if "tokens given" in case.counts
+        ],
     )
 
 
@@ -61,14 +67,11 @@ def readme_table(shown: Sections, results: Results) -> str:
     rows = []
     for work, title, gains in _gains(shown, results):
         cells = [(gain.rival, _span(gain.speeds, 1, "×"), _span(gain.memory_percents, 0, "%")) for gain in gains]
-        rows.append([link(work, title, _PAGE), *map("<br>".join, zip(*cells, strict=True))])
+        tokens = _span(gains[0].token_percents, 0, "%")
+        rows.append([link(work, title, _PAGE), *map("<br>".join, zip(*cells, strict=True)), tokens])
     if not rows:
         return "Not measured."
     cases = (case for file in shown if shown[file].headlines for case in results.files.get(file, {}).values())
     machines = dict.fromkeys(case.machine.partition(";")[0] for case in cases if case.figures)
-    caption = (
-        f"Measured on {' and on '.join(machines)}. The model has 135M parameters, and generation is not timed.\n"
-        f"On a CPU, TRL and verl lack their GPU kernels, which adds to our lead. The [benchmarks]({_PAGE}) have every "
-        "case, including those where we gain little or lose."
-    )
-    return table(["Work", "Compared with", "Speed-up", "Our memory, as a share of theirs"], rows) + f"\n\n{caption}"
+    header = ["Work", "Compared with", "Speed-up", "Our memory, of theirs", "Tokens run, of those given"]
+    return table(header, rows) + f"\n\nMeasured on {' and on '.join(machines)}."

@@ -49,8 +49,6 @@ def _sections(shown: Sections, results: Results) -> str:
     blocks = []
     for title, paragraphs in texts.items():
         blocks += [f"## {title}", *paragraphs, _table(cases[title])]
-        for label, case in cases[title].items():
-            blocks += [f"*{label}*, {name}: {count:,.3g}." for name, count in case.counts.items()]
         blocks += _provenance(cases[title])
     return "\n\n".join(blocks)
 
@@ -72,10 +70,18 @@ def _table(cases: dict[str, Result]) -> str:
     if not roles:
         return "Not measured."
     names = sorted(roles, key=lambda name: roles[name] == "floor")
-    lines = [["", *(name.replace("floor: ", "our time over ") for name in names)]]
-    lines += [[label, *(_cell(case, name) for name in names)] for label, case in cases.items() if case.figures]
+    counted = list(dict.fromkeys(name for result in cases.values() for name in result.counts))
+    lines = [["", *(name.replace("floor: ", "our time over ") for name in names), *counted]]
+    for label, case in cases.items():
+        if case.figures:
+            counts = (_count(case.counts[name]) if name in case.counts else "" for name in counted)
+            lines.append([label, *(_cell(case, name) for name in names), *counts])
     header, *rows = zip(*lines, strict=True) if len(lines) <= len(names) else lines  # the fewer go across
     return table(header, rows)
+
+
+def _count(count: float) -> str:
+    return f"{count:,.0f}" if count >= 100 else f"{count:.3g}"
 
 
 def _cell(result: Result, name: str) -> str:

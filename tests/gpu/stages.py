@@ -18,7 +18,7 @@ ROOT = Path(__file__).parents[2]
 STAGES = ("audit", "kernels", "benchmarks", "tests")
 STEP_SECONDS = 450
 _EACH_KERNEL = "tests/gpu/test_each_kernel.py"
-_FIRST_BENCHMARKS = ("test_gpu_head.py", "test_gpu_tree.py", "test_policy_loss.py", "test_token_logprobs.py")
+_FIRST_BENCHMARKS = ("test_gpu_step.py", "test_gpu_tree.py", "test_gpu_head.py", "test_policy_loss.py")
 # pytest's, for a run that reached its end: nothing failed, something did, or an earlier step had left nothing to run.
 _ORDERLY_EXITS = (0, 1, 5)
 
