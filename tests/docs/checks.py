@@ -7,6 +7,7 @@ import runpy
 import tomllib
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 from packaging.requirements import Requirement
@@ -86,6 +87,16 @@ def tree_picture(text):
     assert (row, positions) == (list(map(chr, tree.token_ids)), list(map(str, tree.positions.tolist())))
 
 
+def walk_picture(text):
+    from rlkernels.models.plan import Forest, plan_rows
+
+    sequences = ["aaaaaabbb", "aaaaaacccc", "aaaaaad"]
+    forest = Forest(np.arange(3), np.array([9, 10, 7]), np.array([0, 6, 6]), np.ones(3, bool))
+    calls = plan_rows(forest, int(re.search(r"max_tokens = (\d+)", text)[1]), call_cost=1, may_hold=True)
+    rows = ["".join(sequences[sequence][start:end] for sequence, start, end in call.spans) for call in calls]
+    assert [" ".join(row) for row in rows] == re.findall(r"call \d  ((?:\w )*\w)", text)
+
+
 # By the page, and the heading that the block stands under.
 CHECKS = {
     ("diagnostics.md", "Format, version 1"): run_folder,
@@ -94,6 +105,7 @@ CHECKS = {
     ("serving.md", "Hugging Face Inference Endpoints"): endpoint_requirements,
     ("training-example.md", "The environment"): claims_answer,
     ("tree.md", "Prefix trees"): tree_picture,
+    ("tree.md", "The walk"): walk_picture,
     ("verl.md", "verl"): verl_keys,
     ("verl.md", "Anchor DPPO on the sampler"): verl_keys,
     ("verl.md", "Advantages from a critic"): verl_keys,
