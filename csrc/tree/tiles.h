@@ -62,9 +62,11 @@ struct QueryBlock {
 
   QueryBlock(const Job& job, int kv_head, int64_t block) {
     const int64_t first_row = block * job.block_rows, n_rows = int64_t(job.n_nodes) * job.group;
-    for (int64_t row = first_row; row < first_row + job.block_rows && row < n_rows; row += kPanelRows) {
+    int64_t row = first_row;
+    do {
       panels[n_panels++].place(job, kv_head, row);
-    }
+      row += kPanelRows;
+    } while (row < first_row + job.block_rows && row < n_rows);
   }
 };
 
