@@ -123,6 +123,8 @@ def check(theirs, expected):
 
 @pytest.mark.parametrize("setting", [*UPDATES, *ITERATIONS, RLOO], ids=lambda setting: setting.label)
 def test_step(bench, quick, setting, tmp_path, monkeypatch):
+    if quick and (setting.workload, setting.micro_batch) != ("Long prompt", 2):
+        pytest.skip("in a quick run the workloads are much the same")
     monkeypatch.setenv("HF_HUB_DISABLE_TELEMETRY", "1")
     trl = pytest.importorskip("trl")
     import rlkernels.integrations.trl

@@ -40,6 +40,7 @@ __all__ = [
     "Work",
     "backward_of_batch",
     "balancing_loss",
+    "can_be_divided",
     "depends_on_tokens_alone",
     "measure_head",
     "model_divergence",
@@ -428,6 +429,14 @@ def reason_against_sharing(model: nn.Module, device: torch.device) -> str | None
     """Why sequences cannot share a prefix, or None if they can."""
     layout, reason = dispatch.best_layout(model, device, Layout.SHARED)
     return reason if layout < Layout.SHARED else None
+
+
+def can_be_divided(model: nn.Module, input_ids: Tensor, attention_mask: Tensor, model_inputs: dict[str, Any]) -> bool:
+    """Whether we can tell each sequence's part of `model_inputs`, without which the batch needs one padded call."""
+    if not model_inputs:
+        return True
+    batch = checked_batch(model, input_ids, attention_mask, None, None, model_inputs, ScoreOptions())
+    return not batch.further.indivisible
 
 
 def depends_on_tokens_alone(model: nn.Module, device: torch.device) -> bool:

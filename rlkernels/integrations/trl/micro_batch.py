@@ -12,6 +12,18 @@ from rlkernels.ops.head.topk_divergence import topk_divergence_with_sampled
 from rlkernels.results import TokenScores
 
 OLD = "old_per_token_logps"
+# A micro-batch holds these under the names that the model takes them by.
+_TOKEN_TYPES = ("token_type_ids", "mm_token_type_ids")  # they cover the prompts too
+_IMAGES = (
+    "pixel_values",
+    "image_grid_thw",
+    "pixel_attention_mask",
+    "spatial_shapes",
+    "image_sizes",
+    "image_position_ids",
+)
+MODEL_INPUTS = (*_TOKEN_TYPES, *_IMAGES)
+IMAGE_COUNTS = ("num_images", "num_tiles")  # lists, with one number for each rollout
 _PADDING = {"sampling_mask": -1}  # where it is not 0
 
 
@@ -100,22 +112,40 @@ def with_width(values: Tensor, width: int) -> Tensor:
 
 
 def joined(batches: Sequence[Inputs], names: Iterable[str]) -> Inputs:
-    """One batch with the tokens and those tensors. TRL cuts each micro-batch to its own longest completion."""
+    """One batch with the tokens and those other entries. TRL cuts each micro-batch to its own longest completion."""
+    names = ("prompt_ids", "prompt_mask", "completion_ids", "completion_mask", *names)
+    return {name: _joined(batches, name) for name in names}
 
-    def rows(inputs: Inputs, name: str) -> Tensor:
-        values, width = inputs[name], inputs["completion_ids"].shape[1]
-        return values if values.dim() == 1 else values[:, :width].expand(-1, width, *values.shape[2:])
 
-    whole = {}
-    for name in ("prompt_ids", "prompt_mask"):
-        whole[name] = pad([row for inputs in batches for row in inputs[name]], padding_side="left")
-    for name in ("completion_ids", "completion_mask", *names):
-        parts = [rows(inputs, name) for inputs in batches]
-        is_per_rollout = parts[0].dim() == 1
-        whole[name] = (
-            torch.cat(parts) if is_per_rollout else pad([row for part in parts for row in part], _PADDING.get(name, 0))
-        )
-    return whole
+def _joined(batches: Sequence[Inputs], name: str) -> Any:
+    parts, widths = [inputs[name] for inputs in batches], [inputs["completion_ids"].shape[1] for inputs in batches]
+    if name in IMAGE_COUNTS:
+        return [count for counts in parts for count in counts]
+    if name in _IMAGES or parts[0].dim() == 1:
+        return torch.cat(parts)
+    if name in _TOKEN_TYPES:
+        halves = (part.tensor_split([-width], 1) for part, width in zip(parts, widths, strict=True))
+        prompts, completions = zip(*halves, strict=True)
+        return torch.cat([_padded(prompts, padding_side="left"), _padded(completions)], 1)
+    if name in ("prompt_ids", "prompt_mask"):
+        return _padded(parts, padding_side="left")
+    parts = [part[:, :width].expand(-1, width, *part.shape[2:]) for part, width in zip(parts, widths, strict=True)]
+    return _padded(parts, padding_value=_PADDING.get(name, 0))
+
+
+def _padded(parts: Iterable[Tensor], **how: Any) -> Tensor:
+    return pad([row for part in parts for row in part], **how)
+
+
+def have_like_images(batches: Sequence[Inputs]) -> bool:
+    """Whether they can be joined. Those of two generations may be padded to different sizes."""
+    given = [model_inputs(inputs) for inputs in batches]
+    sizes = [{name: x.shape[1:] if name in _IMAGES else None for name, x in each.items()} for each in given]
+    return all(each == sizes[0] for each in sizes)
+
+
+def model_inputs(inputs: Inputs) -> dict[str, Tensor]:
+    return {name: inputs[name] for name in MODEL_INPUTS if inputs.get(name) is not None}
 
 
 def sequences(inputs: Inputs) -> tuple[Tensor, Tensor]:

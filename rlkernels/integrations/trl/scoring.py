@@ -9,17 +9,20 @@ from trl.trainer.utils import FusedCausalLMOutput
 
 from rlkernels.backends.vocab_interface import IGNORED_ID
 from rlkernels.integrations.trl.base import Inputs, overrides
-from rlkernels.integrations.trl.micro_batch import MicroBatch, after_prompt, sequences, with_scores
+from rlkernels.integrations.trl.micro_batch import (
+    IMAGE_COUNTS,
+    MODEL_INPUTS,
+    MicroBatch,
+    after_prompt,
+    model_inputs,
+    sequences,
+    with_scores,
+)
 from rlkernels.models.api import Pool, balancing_loss, score_batch
 from rlkernels.results import TokenScores
 
 SCORING_METHOD = "_get_per_token_logps_and_entropies"
-# A micro-batch holds these under the names that TRL's scoring takes them by. The model takes the first kind.
-MODEL_INPUTS = (
-    *("pixel_values", "image_grid_thw", "pixel_attention_mask", "spatial_shapes", "image_sizes"),
-    *("token_type_ids", "mm_token_type_ids", "image_position_ids"),
-)
-SCORING_INPUTS = (*MODEL_INPUTS, "num_images", "num_tiles", "sampling_mask")
+SCORING_INPUTS = (*MODEL_INPUTS, *IMAGE_COUNTS, "sampling_mask")
 
 
 class Request(NamedTuple):
@@ -28,13 +31,14 @@ class Request(NamedTuple):
     input_ids: Tensor
     attention_mask: Tensor
     mask: Tensor
+    model_inputs: dict[str, Any]
     candidates: Tensor | None = None  # `[B, T, K]`: the ids that a token was drawn from besides its own
     top_ids: Tensor | None = None
 
     @classmethod
     def of(cls, inputs: Inputs) -> "Request":
         batch = MicroBatch.unscored(inputs)
-        request = cls(*sequences(inputs), after_prompt(inputs, batch.scored_mask))
+        request = cls(*sequences(inputs), after_prompt(inputs, batch.scored_mask), model_inputs(inputs))
         if "top_ids" in inputs:
             top_ids = batch.column("top_ids").where(batch.mask[..., None] != 0, IGNORED_ID)
             request = request._replace(top_ids=after_prompt(inputs, top_ids))
@@ -49,12 +53,12 @@ class Request(NamedTuple):
         return self._replace(candidates=candidates.where(is_other, IGNORED_ID))
 
     def dealt(self, pool: Pool | None) -> "Request":
-        """Of the rollouts that this rank is to run."""
+        """Of the rollouts that this rank is to run. Only text can be pooled."""
         if pool is None:
             return self
         ids = {"candidates": self.candidates, "top_ids": self.top_ids}
         taken = pool.take(ids, fill=dict.fromkeys(ids, IGNORED_ID))
-        return Request(pool.input_ids, pool.attention_mask, pool.mask, **taken)
+        return Request(pool.input_ids, pool.attention_mask, pool.mask, {}, **taken)
 
     def options(self, trainer: Any, entropy: bool) -> dict[str, Any]:
         options = {
@@ -79,9 +83,7 @@ class Request(NamedTuple):
         logz = torch.cat([logprobs[..., None], others], -1).logsumexp(-1)
         return TokenScores(logprobs - logz, entropy, None if self.top_ids is None else top - logz[..., None])
 
-    def scores(
-        self, trainer: Any, model: nn.Module, model_inputs: dict[str, Any], entropy: bool, **how: Any
-    ) -> tuple[TokenScores, Tensor | None]:
+    def scores(self, trainer: Any, model: nn.Module, entropy: bool, **how: Any) -> tuple[TokenScores, Tensor | None]:
         """Also each sequence's use of the experts, if `how` asks for it."""
         with trainer.accelerator.autocast():
             scores, expert_use, work = score_batch(
@@ -89,7 +91,7 @@ class Request(NamedTuple):
                 self.input_ids,
                 self.attention_mask,
                 self.mask,
-                model_inputs,
+                self.model_inputs,
                 **self.options(trainer, entropy),
                 **how,
             )
@@ -107,9 +109,8 @@ def score(
             trainer, model, inputs, compute_entropy=True, compute_aux_loss=with_routers
         )
         return MicroBatch(inputs, logprobs, entropy), aux_loss
-    model_inputs = {name: inputs[name] for name in MODEL_INPUTS if name in inputs}
     how = {"expert_use": with_routers, "needs_gradient": None if with_routers else needs_gradient}
-    scores, expert_use = Request.of(inputs).scores(trainer, model, model_inputs, entropy=True, **how)
+    scores, expert_use = Request.of(inputs).scores(trainer, model, entropy=True, **how)
     aux_loss = None if expert_use is None else balancing_loss(expert_use.sum(0))
     return with_scores(inputs, scores, inputs["prompt_ids"].shape[1]), aux_loss
 
@@ -132,12 +133,12 @@ def in_place_of_model(
         fused_lm_head: bool,
         support_ids: Tensor | None = None,
         output_router_logits: bool = False,
-        **model_inputs: Any,
+        **further: Any,
     ) -> FusedCausalLMOutput:
-        request = Request(input_ids, attention_mask, labels != IGNORED_ID).over(support_ids)
+        request = Request(input_ids, attention_mask, labels != IGNORED_ID, further).over(support_ids)
         pool = pool_of(trainer, model, request, group, max_tokens=max_tokens)
         how = {"max_tokens": max_tokens, "expert_use": output_router_logits}
-        scores, expert_use = request.dealt(pool).scores(trainer, model, model_inputs, entropy, **how)
+        scores, expert_use = request.dealt(pool).scores(trainer, model, entropy, **how)
         aux_loss = None if expert_use is None else balancing_loss(expert_use.sum(0))
         scores = given_back(pool, scores)
         return FusedCausalLMOutput(log_probs=scores.logprobs, entropy=scores.entropy, aux_loss=aux_loss)

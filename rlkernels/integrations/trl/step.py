@@ -5,7 +5,7 @@ on any rank. Its scores then go back to TRL's own micro-batch, whose metrics are
 """
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from accelerate.utils import gather_object
@@ -14,8 +14,8 @@ from torch import Tensor, nn
 from rlkernels.integrations.trl import micro_batch, scoring
 from rlkernels.integrations.trl.base import Inputs
 from rlkernels.integrations.trl.micro_batch import OLD, MicroBatch, after_prompt, joined
-from rlkernels.integrations.trl.scoring import MODEL_INPUTS, Request
-from rlkernels.models.api import backward_of_batch, balancing_loss, reason_against_sharing
+from rlkernels.integrations.trl.scoring import Request
+from rlkernels.models.api import backward_of_batch, balancing_loss, can_be_divided, reason_against_sharing
 from rlkernels.ops.tree.prefix_tree import prefix_tree
 from rlkernels.results import TokenScores
 
@@ -34,6 +34,15 @@ _READ_BY_LOSSES = (
 _COST_WITH_PREVIEW = 4 / 3
 
 
+class _Holdings(NamedTuple):
+    """What the other ranks need to know of one rank's micro-batches."""
+
+    kinds: list[dict[str, int]]  # of each, the dimensions of the tensors that we read
+    largest: int  # in tokens, with the padding
+    is_text: bool
+    is_divisible: bool
+
+
 class WholeStep:
     """Every rank must build one, and make the same calls.
 
@@ -49,18 +58,26 @@ class WholeStep:
         self._has_quantile = getattr(trainer, "top_entropy_quantile", 1) < 1
         self._needs_preview = self._has_quantile or (trainer.aux_loss_enabled and max(self._sizes) > 1)
 
-        names = dict.fromkeys((*_SCORED_WITH, *_READ_BY_LOSSES, *MODEL_INPUTS, *trainer._objective_inputs()))
+        names = dict.fromkeys((*_SCORED_WITH, *_READ_BY_LOSSES, *trainer._objective_inputs()))
         kinds = [{name: inputs[name].dim() for name in names if name in inputs and name != OLD} for inputs in batches]
         largest = max(inputs["prompt_ids"].numel() + inputs["completion_ids"].numel() for inputs in batches)
-        by_rank = gather_object([(kinds, largest)])
-        self._names = list(kinds[0])
-        self._budget = getattr(trainer.args, "token_budget", None) or max(largest for _, largest in by_rank)
-        self.obstacle = self._obstacle([kind for kinds, _ in by_rank for kind in kinds])
+        self._names, self._further = list(kinds[0]), list(micro_batch.model_inputs(batches[0]))
+        own = _Holdings(kinds, largest, is_text=not self._further, is_divisible=self._is_divisible())
+        by_rank = gather_object([own])
+        self._budget = getattr(trainer.args, "token_budget", None) or max(each.largest for each in by_rank)
+        self._group = trainer._peers() if all(each.is_text for each in by_rank) else None
+        self.obstacle = self._obstacle(by_rank)
 
-    def _obstacle(self, kinds: list[dict[str, int]]) -> str | None:
-        if any(name in kind for kind in kinds for name in MODEL_INPUTS):
-            return "they have images"
-        if any(kind != kinds[0] for kind in kinds):
+    def _is_divisible(self) -> bool:
+        if not micro_batch.have_like_images(self._batches):
+            return False
+        whole = joined(self._batches, self._further)
+        return can_be_divided(self._model, *micro_batch.sequences(whole), micro_batch.model_inputs(whole))
+
+    def _obstacle(self, by_rank: list[_Holdings]) -> str | None:
+        if not all(each.is_divisible for each in by_rank):
+            return "we cannot tell which of their images belong to each rollout"
+        if any(kind != by_rank[0].kinds[0] for each in by_rank for kind in each.kinds):
             return "they do not all hold the same kinds of tensors"
         if self._needs_preview and not self._repays_preview():
             cause = "top_entropy_quantile" if self._has_quantile else "the routers' loss"
@@ -79,12 +96,12 @@ class WholeStep:
     def run(self, backward: Backward, last_backward: Backward) -> list[tuple[MicroBatch, Tensor | None]]:
         """Adds the gradient. Returns each micro-batch with its scores and its shares, and its routers' loss."""
         trainer = self._trainer
-        whole = joined(self._batches, [name for name in self._names if name in _SCORED_WITH])
+        whole = joined(self._batches, [*self._further, *(name for name in self._names if name in _SCORED_WITH)])
         own, start = Request.of(whole), whole["prompt_ids"].shape[1]
         unscored = [MicroBatch.unscored(inputs) for inputs in self._batches]
         needs_gradient = self._needs_gradient(unscored)
         how = {"max_tokens": self._budget, "score_all": self._score_all}
-        pool = scoring.pool_of(trainer, self._model, own, trainer._peers(), needs_gradient=needs_gradient, **how)
+        pool = scoring.pool_of(trainer, self._model, own, self._group, needs_gradient=needs_gradient, **how)
         request, experts = own.dealt(pool), _Experts(trainer, self._sizes)
         rollout_ids = experts.own_ids if pool is None else pool.take(experts.own_ids)
 
@@ -92,7 +109,7 @@ class WholeStep:
         if self._needs_preview:
             with torch.no_grad():
                 wanted = {"max_tokens": self._budget, "expert_use": trainer.aux_loss_enabled}
-                scores, expert_use = request.scores(trainer, self._model, {}, self._has_quantile, **wanted)
+                scores, expert_use = request.scores(trainer, self._model, self._has_quantile, **wanted)
             known = self._cut(self._batches, scoring.given_back(pool, scores), start)
             experts.note(rollout_ids, expert_use)
             experts.share()
@@ -113,7 +130,7 @@ class WholeStep:
                 request.input_ids,
                 request.attention_mask,
                 request.mask,
-                {},
+                request.model_inputs,
                 loss_of,
                 backward=backward,
                 last_backward=last_backward,

@@ -19,9 +19,9 @@ from rlkernels.integrations.trl.base import Inputs, TrainerBase, overrides
 from rlkernels.integrations.trl.metrics import Metrics
 from rlkernels.integrations.trl.micro_batch import OLD, MicroBatch
 from rlkernels.integrations.trl.prefill import shared_prefill
-from rlkernels.integrations.trl.scoring import MODEL_INPUTS, SCORING_METHOD
+from rlkernels.integrations.trl.scoring import SCORING_INPUTS, SCORING_METHOD
 from rlkernels.integrations.trl.step import WholeStep
-from rlkernels.models.api import depends_on_tokens_alone
+from rlkernels.models.api import can_be_divided, depends_on_tokens_alone
 
 _logger = logging.getLogger(__package__)
 _LOSS_METHODS = ("compute_loss", "_compute_loss", SCORING_METHOD)
@@ -30,8 +30,9 @@ _BATCH_METHODS = ("_generate_and_score_completions", "_prepare_inputs", "trainin
 
 
 class _Pass(Enum):
-    """Between generating and rewarding, TRL scores the policy if it wants an anchor, and then the reference."""
+    """TRL generates, scores the policy if it wants an anchor, scores the reference, and then computes the rewards."""
 
+    GENERATION = auto()
     ANCHOR = auto()
     REFERENCE = auto()
 
@@ -70,7 +71,8 @@ class SynchronousTrainer(TrainerBase):
 
     def _generate(self, prompts: list[Any]) -> tuple[Any, ...]:
         generated = super()._generate(prompts)
-        self._next_pass = _Pass.ANCHOR if self._wants_anchor else _Pass.REFERENCE
+        if self._next_pass is _Pass.GENERATION:  # a callback may generate too
+            self._next_pass = _Pass.ANCHOR if self._wants_anchor else _Pass.REFERENCE
         return generated
 
     def _calculate_rewards(self, *args: Any, **keywords: Any) -> Tensor:
@@ -82,10 +84,19 @@ class SynchronousTrainer(TrainerBase):
         self._anchor = None
         if self.model.training:
             self._generated_at = self._step
-        batch = super()._generate_and_score_completions(inputs)
+        with self._starting_with(_Pass.GENERATION):
+            batch = super()._generate_and_score_completions(inputs)
         if self._defers_anchor:
             return {name: value for name, value in batch.items() if name not in (OLD, "old_logps")}
         return batch
+
+    @contextmanager
+    def _starting_with(self, first: _Pass) -> Iterator[None]:
+        self._next_pass = first
+        try:
+            yield
+        finally:
+            self._next_pass = None
 
     @property
     def _defers_anchor(self) -> bool:
@@ -109,15 +120,18 @@ class SynchronousTrainer(TrainerBase):
             self._next_pass = _Pass.REFERENCE
             if self._defers_anchor:
                 return torch.zeros(len(input_ids), logits_to_keep, device=input_ids.device), None, None
-        # Any other caller may be alone on its rank.
-        group, max_tokens = None if current is None else self._peers(), None
-        is_text = not more and all(keywords.get(name) is None for name in MODEL_INPUTS)
-        if self._has_savings and not torch.is_grad_enabled() and not keywords.get("compute_aux_loss"):
-            own = is_text, (batch_size or len(input_ids)) * input_ids.shape[1]
-            are_text, sizes = zip(*([own] if group is None else gather_object([own])), strict=True)
-            if all(are_text):
+        group = max_tokens = None
+        if self._has_savings and not (torch.is_grad_enabled() or more or keywords.get("compute_aux_loss")):
+            further = micro_batch.model_inputs(keywords)
+            size = (batch_size or len(input_ids)) * input_ids.shape[1]
+            own = can_be_divided(model, input_ids, attention_mask, further), not further, size
+            # Any other caller than TRL's loop may be alone on its rank.
+            peers = self._peers() if current in (_Pass.ANCHOR, _Pass.REFERENCE) else None
+            are_divisible, are_text, sizes = zip(*([own] if peers is None else gather_object([own])), strict=True)
+            if all(are_divisible):
                 batch_size, max_tokens = None, getattr(self.args, "token_budget", None) or max(sizes)
-        forward = scoring.in_place_of_model(self, model, compute_entropy, max_tokens, group if max_tokens else None)
+                group = peers if all(are_text) else None
+        forward = scoring.in_place_of_model(self, model, compute_entropy, max_tokens, group)
         scores = super()._get_per_token_logps_and_entropies(
             forward, input_ids, attention_mask, logits_to_keep, batch_size, compute_entropy, *more, **keywords
         )
@@ -131,16 +145,12 @@ class SynchronousTrainer(TrainerBase):
         later = [each for each in self._buffered_inputs if OLD not in each and not any(each is x for x in current)]
         if not later:
             return
-        has_images = any(gather_object([any(name in later[0] for name in MODEL_INPUTS)]))
-        for batches in [[each] for each in later] if has_images else [later]:
-            names = ["sampling_mask"] if "sampling_mask" in batches[0] else []
-            whole = batches[0] if has_images else micro_batch.joined(batches, names)
-            size = len(batches[0]["completion_ids"])
-            self._next_pass = _Pass.REFERENCE
+        whole = micro_batch.joined(later, [name for name in SCORING_INPUTS if later[0].get(name) is not None])
+        size = len(later[0]["completion_ids"])
+        with self._starting_with(_Pass.REFERENCE):
             logprobs = scoring.score_by_method(self, self.model, whole, batch_size=size)[0]
-            self._next_pass = None
-            for inputs, old in zip(batches, logprobs.split(size), strict=True):
-                inputs[OLD] = old[:, : inputs["completion_ids"].shape[1]]
+        for inputs, old in zip(later, logprobs.split(size), strict=True):
+            inputs[OLD] = old[:, : inputs["completion_ids"].shape[1]]
 
     # The optimiser step
 

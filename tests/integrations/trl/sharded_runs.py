@@ -14,6 +14,7 @@ from tests.integrations.trl.two_ranks import ONE_RANK_IDLE, SPREAD
 RUNS = {
     "tied": (True, {"num_iterations": 2, "steps_per_generation": 4}),
     "held prompts": (False, SPREAD | {"activation_checkpointing": True, "reward_funcs": reward}),
+    "generated": (False, {"rollout_func": None, "max_steps": 2}),
     "one by one": (False, {"top_entropy_quantile": 0.7}),
     "reference": (False, {"beta": 0.1, "eval_strategy": "steps", "eval_steps": 2}),
 }

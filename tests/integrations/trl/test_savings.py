@@ -177,6 +177,13 @@ def test_a_subclass_gets_what_it_may_rely_on(caplog):
     assert caplog.text.count("run one by one") == 1 and "OwnLoss overrides compute_loss" in caplog.text
 
 
+def test_a_callback_that_generates_and_scores_gets_real_logprobs():
+    trainer = four_groups(num_iterations=2)
+    trainer.model.train()
+    trainer._generate(["w2"] * 16)
+    assert scores(trainer, micro_batch(make_trainer(trl)))[0].min() < 0
+
+
 @pytest.mark.parametrize(
     ("config", "message"),
     [
