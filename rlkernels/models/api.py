@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from rlkernels.models import dispatch, patches, pooled, wrappers
 from rlkernels.models.dispatch import RunOptions
 from rlkernels.models.divergence import BatchDivergence
-from rlkernels.models.layouts import Layout
+from rlkernels.models.layouts import Layout, lowest
 from rlkernels.models.loss import BatchLoss, Step, needs_backward
 from rlkernels.models.pool import Pool
 from rlkernels.models.probe import Probe
@@ -417,11 +417,12 @@ def backward_of_batch(
     return backward_of_scores(model, input_ids, batch, wanted, run, loss_of, backward, last_backward)
 
 
-def reason_against_packing(model: nn.Module, device: torch.device) -> str | None:
-    """Why several sequences in one row of a host's own would not each get their own result, or None if they would."""
+def reason_against_packing(model: nn.Module, device: torch.device, longest: int = 0) -> str | None:
+    """Why sequences of up to `longest` tokens would not each get their own result in a host's own row, or None."""
     if patches.recurrent_families(wrappers.causal_lm(model)):
         return "its recurrent or convolutional layers would run from one sequence into the next"
-    layout, reason = dispatch.best_layout(model, device, Layout.PACKED)
+    tried = dispatch.best_layout(model, device, Layout.PACKED)
+    layout, reason = lowest(tried, dispatch.limit_of_length(model, longest))
     return reason if layout < Layout.PACKED else None
 
 

@@ -13,7 +13,7 @@ from rlkernels._checks import check_flag, checked_count
 from rlkernels.models import attachments, lockstep, replicas, rotary, trials, wrappers
 from rlkernels.models.batch import Sequences
 from rlkernels.models.head import Reader
-from rlkernels.models.layouts import Contradiction, HeadChanged, Layout, Limit, lowest
+from rlkernels.models.layouts import NO_LIMIT, Contradiction, HeadChanged, Layout, Limit, lowest
 from rlkernels.models.plan import Call, Forest, plan_padded, plan_rows
 from rlkernels.models.probe import Capabilities, Probe
 from rlkernels.models.ranks import Ranks
@@ -124,6 +124,13 @@ def best_layout(model: nn.Module, device: torch.device, wanted: Layout) -> Limit
         return model_probe.best_layout(model, Ranks.of(model), model_probe.capabilities(model, device), device, wanted)
 
 
+def limit_of_length(model: nn.Module, longest: int) -> Limit:
+    """That of a rotary embedding, which no sample is long enough to show."""
+    if longest > (limit := rotary.longest_unscaled(model)):
+        return Limit(Layout.PADDED, f"its rotary embedding depends on a sequence's length beyond {limit} tokens")
+    return NO_LIMIT
+
+
 def cost_of_a_call(device: torch.device, ranks: Ranks) -> int:
     return (_CPU_CALL_COST if device.type == "cpu" else _GPU_CALL_COST) * (_SHARDED_CALL_FACTOR if ranks.groups else 1)
 
@@ -186,15 +193,11 @@ class _Dispatch:
         wanted = Layout.SHARED if options.max_tokens is None else Layout.CARRIED
         if len(self._sequences) <= 1 and batch.device.type == "cpu" and not self._ranks.groups:
             return Layout.ALONE  # it has nothing to share or to pad; on a GPU its length would reach cuDNN
-        limits = [Limit(wanted)]
+        limits = [Limit(wanted), limit_of_length(self._model, self._longest)]
         if not options.savings:
             limits.append(Limit(Layout.PADDED, "the savings are turned off"))
         if batch.further.unpackable:
             limits.append(Limit(Layout.PADDED, f"the batch has further inputs ({', '.join(batch.further.unpackable)})"))
-        if self._longest > (limit := rotary.longest_unscaled(self._model)):
-            limits.append(
-                Limit(Layout.PADDED, f"its rotary embedding depends on a sequence's length beyond {limit} tokens")
-            )
         if self._longest > (limit := self._longest_row):
             limits.append(Limit(Layout.PADDED, f"its attention changes beyond {limit} tokens in a row"))
         if options.partner is not None:
