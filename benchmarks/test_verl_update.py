@@ -1,111 +1,176 @@
-"""An actor's update through verl's own worker, with our engine beside verl's.
+"""An actor's update through verl's own worker on two ranks, with our engine beside verl's.
 
-The update is one AdamW step of SmolLM2-135M-Instruct by `TrainingWorker`, with FSDP2 on one rank, float32 and verl's
-default gradient checkpointing. The batches are those of test_model.py, each in one micro-batch. All contenders must
-give the same gradient norm.
+The update is one AdamW step of DPPO by `TrainingWorker`, with verl's defaults of FSDP1, gradient checkpointing and
+`use_remove_padding`, and with dynamic batches. Each rank is a process with half the threads. The mini-batch is a
+workload twice over, with other tokens the second time, and verl's `balance_batch` spreads it over the ranks. Both
+contenders must give the same gradient norm.
 
-The rival is verl's engine on a padded batch. verl's default is a padding-free row, but without FlashAttention that row
-attends under a mask of its whole length, which is slow only because this is a CPU. For the same reason verl takes its
-log-probs row by row here. `--large` adds the padding-free row and verl's own fused head, both of which hold fewer
-logits than the padded batch.
+Without FlashAttention, verl's padding-free row would attend under a mask of its whole length, which is slow only
+because this is a CPU. So the rival's attention here runs torch's causal kernel on each sequence of the row.
 
-Memory is the peak above the weights and the optimiser's state. It includes the gradients and FSDP's copies of them,
-which no head can save.
+Memory is the first rank's peak above the weights and the optimiser's state.
 """
 
 import contextlib
+import multiprocessing
 from functools import partial
-from types import MethodType
 
 import pytest
+import torch
+import torch.distributed as dist
 
+import rlkernels as rk
+from benchmarks import workloads
+from benchmarks.harness import machine
 from benchmarks.harness.contest import Case, Contender
-from benchmarks.harness.machine import ON_GPU
 from benchmarks.harness.results import OURS
 from benchmarks.harness.section import Headline, Section
-from benchmarks.model import model_folder
-from benchmarks.test_model import BATCHES, LONG, SHORT, VOCAB_SIZE, rollouts
 
-CASES = {"verl update, long prompts": LONG, "verl update, short prompts": SHORT}
-PADDED = "verl, padded"
-RIVALS = {
-    PADDED: {"use_remove_padding": False},
-    "verl, padding-free": {},
-    "verl, fused head": {
-        "use_remove_padding": False,
-        "use_fused_kernels": True,
-        "fused_kernel_options": {"impl_backend": "torch"},
-    },
+VERL, N_RANKS = "verl", 2
+# The workload, and the token budget in its longest sequences.
+CASES = {
+    f"verl update, {name.lower()}, room for {room}": (workload, room)
+    for name, workload in workloads.WORKLOADS.items()
+    for room in (1, 2)
 }
 SECTION = Section(
     "A verl update",
     """
-    This is one DPPO update of the same model by verl's own worker, on a padded batch. **Expect a smaller gain on a
-    GPU**, where verl skips the padding with FlashAttention and has faster log-probs. With short prompts the gradients
-    are most of the peak, so little memory is saved over that padding-free engine.
+    This is one update by verl's own worker on two FSDP ranks, with dynamic batches and no padding. Each rank has as
+    much work as [a whole step](#a-whole-step), and its token budget has room for one or two of the longest sequence.
     """,
     order=16,
-    headlines=[Headline([*CASES], "A whole actor update", {PADDED: "verl's padded engine"})],
+    headlines=[
+        Headline([label for label in CASES if name in label], f"A verl update, {name}", {VERL: VERL})
+        for name in map(str.lower, workloads.WORKLOADS)
+    ],
 )
+_workers = {}
 
 
-def load(name, folder):
-    """The update as a function, which gives the gradient's norm. At a learning rate of 0 every update is the same."""
-    from transformers import LlamaForCausalLM
+def attend_by_sequence(module, query, key, value, _mask, scaling, position_ids, **_):
+    starts = (position_ids[0] == 0).nonzero()[1:, 0].tolist()
+    sequences = zip(*(each.tensor_split(starts, 2) for each in (query, key, value)), strict=True)
+    attend = partial(torch.nn.functional.scaled_dot_product_attention, is_causal=True, scale=scaling, enable_gqa=True)
+    return torch.cat([attend(*sequence).transpose(1, 2) for sequence in sequences], 1), None
+
+
+def build(name, folder):
+    from transformers import AttentionInterface
 
     import rlkernels.integrations.verl.plugin
     from tests.integrations.verl.inputs import actor_config
     from tests.integrations.verl.worker import training_worker
 
+    AttentionInterface.register("by_sequence", attend_by_sequence)
+    model = {"override_config": {"attn_implementation": "sdpa" if name == OURS else "by_sequence"}}
+    settings = {"strategy": "fsdp", "use_dynamic_bsz": True, "use_no_sync_for_gradient_accumulation": False}
     config = actor_config("rlkernels_dppo_tv" if name == OURS else "dppo_tv")
-    own_forward = LlamaForCausalLM.forward
     with rlkernels.integrations.verl.use_fused_engine() if name == OURS else contextlib.nullcontext():
-        worker = training_worker(folder, config, None, model=RIVALS.get(name))
-    if LlamaForCausalLM.forward is not own_forward:  # verl's fused head patches the class, which the others use too
-        worker.engine.module.forward = MethodType(LlamaForCausalLM.forward, worker.engine.module)
-        LlamaForCausalLM.forward = own_forward
-    return partial(update, worker)
+        _workers[name] = training_worker(folder, config, None, model=model, **settings)
 
 
-def update(worker, fields):
+def update(name, shares, max_tokens):
+    """At a learning rate of 0 every update is the same."""
     from verl.utils import tensordict_utils
 
     from tests.integrations.verl.worker import as_v1_sends
 
-    sizes = dict.fromkeys(["global_batch_size", "mini_batch_size", "micro_batch_size_per_gpu"], len(fields))
-    output = worker.train_mini_batch(as_v1_sends(fields, temperature=1.0, **sizes))
-    return tensordict_utils.get(output, "metrics")["grad_norm"][0]
+    sizes = dict.fromkeys(["global_batch_size", "mini_batch_size"], sum(map(len, shares)))
+    data = as_v1_sends(shares[dist.get_rank()], temperature=1.0, max_token_len_per_gpu=max_tokens, **sizes)
+    return tensordict_utils.get(_workers[name].train_mini_batch(data), "metrics")
 
 
-def as_fields(input_ids, attention_mask, old_logprobs, advantages, mask):
-    from tests.integrations.verl.worker import padded_fields
+def on_all_ranks(function, *arguments):
+    threads = torch.get_num_threads()
+    dist.broadcast_object_list([function, arguments])
+    torch.set_num_threads(max(1, threads // N_RANKS))
+    try:
+        return function(*arguments)
+    finally:
+        torch.set_num_threads(threads)
 
-    width = int(mask[0].byte().argmax())
-    live = mask[:, width:].long()
-    responses = {"old_log_probs": old_logprobs[:, width:], "advantages": advantages[:, None] * live}
-    return (padded_fields(input_ids, attention_mask, width, response_mask=live, **responses),)
+
+def follow(rank, store, threads):
+    from tests.integrations.verl.worker import on_the_cpu
+
+    machine.prepare(threads)
+    with on_the_cpu(dist.FileStore(store, N_RANKS), rank, N_RANKS):
+        while True:
+            dist.broadcast_object_list(command := [None, None], src=0)
+            command[0](*command[1])
+
+
+@pytest.fixture(scope="module")
+def ranks(tmp_path_factory):
+    """This process is the first rank, and the others do what it tells them."""
+    pytest.importorskip("verl")
+    from tests.integrations.verl.worker import on_the_cpu
+
+    store, threads = str(tmp_path_factory.mktemp("ranks") / "store"), max(1, torch.get_num_threads() // N_RANKS)
+    with contextlib.ExitStack() as stack:
+        processes = multiprocessing.get_context("spawn")
+        others = [
+            processes.Process(target=follow, args=(rank, store, threads), daemon=True) for rank in range(1, N_RANKS)
+        ]
+        for process in others:
+            process.start()
+        stack.enter_context(on_the_cpu(dist.FileStore(store, N_RANKS), 0, N_RANKS))
+        stack.callback(_workers.clear)
+        for process in others:
+            stack.callback(process.terminate)
+        yield
+
+
+def twice(rollouts):
+    def other(tokens):
+        return [workloads.VOCAB_SIZE + 7 - token for token in tokens]
+
+    return rollouts + [each._replace(prompt=other(each.prompt), completion=other(each.completion)) for each in rollouts]
+
+
+def inputs_of(rollouts, room):
+    from verl.utils.seqlen_balancing import calculate_workload, get_seqlen_balanced_partitions
+
+    from tests.integrations.verl.updates import as_fields
+
+    fields = as_fields([each[:2] for each in rollouts], [each.advantage for each in rollouts])
+    fields["old_log_probs"].fill_(workloads.padded(rollouts).old_logprobs[0, 0])
+    lengths = fields["attention_mask"].sum(1)
+    shares = get_seqlen_balanced_partitions(calculate_workload(lengths), N_RANKS, equal_size=True)
+    return [fields[rows] for rows in shares], room * int(lengths.max())
+
+
+def load(name, folder):
+    if name not in _workers:
+        on_all_ranks(build, name, folder)
+    return partial(on_all_ranks, update, name)
 
 
 def check(theirs, expected):
-    assert theirs == pytest.approx(expected, rel=1e-3), f"gradient norm {theirs:.6g} for {expected:.6g}"
+    assert theirs["grad_norm"] == pytest.approx(expected["grad_norm"], rel=1e-3)
 
 
 @pytest.mark.parametrize("label", CASES)
-def test_actor_update(bench, quick, label, pytestconfig, tmp_path):
-    if ON_GPU:
+def test_actor_update(bench, quick, label, request, tmp_path):
+    if machine.ON_GPU:
         bench.skip(label, "it runs verl's worker on the tests' CPU platform")
-    if quick and CASES[label] != LONG:
-        pytest.skip("in a quick run the batches are all the same")
-    pytest.importorskip("verl")
-    from tests.integrations.verl.worker import on_the_cpu
-    from tests.models.support import tiny_model
-
-    small = as_fields(*rollouts([(2, 2, False)], 1, 2, groups=2, group_size=2))
-    if quick:
-        tiny_model(vocab_size=VOCAB_SIZE, tie_word_embeddings=True).save_pretrained(tmp_path)
-    folder, inputs = (tmp_path, small) if quick else (model_folder(), as_fields(*BATCHES[CASES[label]]()))
-    rivals = RIVALS if quick or pytestconfig.option.large else [PADDED]
-    contenders = [Contender(OURS, partial(load, OURS, folder), "ours")]
-    contenders += [Contender(name, partial(load, name, folder)) for name in rivals]
-    with on_the_cpu():
-        bench(label, Case(inputs, contenders, check, small_inputs=small, fresh_memory=True))
+    if quick and label != list(CASES)[-1]:
+        pytest.skip("a quick run needs only one case")
+    request.getfixturevalue("ranks")
+    workloads.dense_model(
+        **{"hidden_size": 32, "intermediate_size": 32, "head_dim": 8} if quick else {}
+    ).save_pretrained(tmp_path)
+    workload, room = CASES[label]
+    small = twice(workload(scale=1 / 64))
+    rollouts = small if quick else twice(workload())
+    inputs, batch = inputs_of(rollouts, room), workloads.padded(rollouts)
+    # The first update on so long a batch is also compared with the model's own forward.
+    metrics = load(OURS, tmp_path)(*inputs)
+    counts = {name.replace("_", " "): metrics[f"work/{name}"][0] for name in ("tokens_given", "tokens_run", "calls")}
+    counts["distinct tokens"] = len(rk.prefix_tree(batch.input_ids, batch.attention_mask).token_ids)
+    contenders = [
+        Contender(OURS, partial(load, OURS, tmp_path), "ours"),
+        Contender(VERL, partial(load, VERL, tmp_path)),
+    ]
+    bench(label, Case(inputs, contenders, check, small_inputs=inputs_of(small, room), fresh_memory=True, counts=counts))

@@ -1,11 +1,16 @@
-"""verl's FSDP engine, with our scoring, the drift statistics and the recording."""
+"""verl's FSDP engine on our planner, with the drift statistics and the recording."""
 
 import os
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from collections import Counter
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
+from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import Tensor
+from verl.trainer.distillation import distillation_ppo_loss
+from verl.trainer.distillation import losses as distillation_losses
 from verl.utils import ulysses
 from verl.utils.device import get_device_id, get_device_name
 from verl.utils.tensordict_utils import assign_non_tensor, get_non_tensor_data
@@ -13,12 +18,22 @@ from verl.workers.engine.fsdp import FSDPEngineWithLMHead
 from verl.workers.utils.losses import ppo_loss
 from verl.workers.utils.padding import no_padding_2_padding
 
-from rlkernels.integrations.verl._losses import Config, Loss, counterpart
-from rlkernels.models.api import needs_backward, reason_against_packing, score_batch, score_outputs
+from rlkernels.integrations.verl import _batches
+from rlkernels.integrations.verl._batches import Scores, Sequences, padded
+from rlkernels.integrations.verl._losses import counterpart
+from rlkernels.integrations.verl._step import WholeStep
+from rlkernels.models.api import (
+    Work,
+    depends_on_tokens_alone,
+    needs_backward,
+    reason_against_packing,
+    reason_against_sharing,
+    score_batch,
+    score_outputs,
+)
 from rlkernels.objectives import DPPO, PPO, KLPenalty, Objective
 from rlkernels.ops.tokens.drift_accumulator import DriftAccumulator
 from rlkernels.recording.recorder import RunRecorder
-from rlkernels.results import TokenScores
 
 LossFunction = Callable[..., tuple[Tensor, dict[str, Any]]]
 
@@ -27,32 +42,42 @@ EPOCH = "rlkernels_epoch"
 REWRITTEN_FAMILIES = frozenset(
     ("glm4v", "kimi_vl", "qwen2_vl", "qwen2_5_vl", "qwen3_vl", "qwen3_vl_moe", "qwen3_5", "qwen3_5_moe")
 )
-_NEEDS_LOGITS = {
-    "calculate_sum_pi_squared": "actor.calculate_sum_pi_squared",
-    "distillation_use_topk": "top-K distillation",
-}
-_LEAST_TEMPERATURE = 1e-8  # verl's
+_KEEPS_VERLS_LAYOUT = "rlkernels_keeps_verls_layout"
 _NOT_SCORED = -100
 
 
-class _Sequences(NamedTuple):
-    """A mini-batch or a micro-batch of verl's, padded on the right as the models take it."""
+class _ActorLoss:
+    """What we know of a worker's loss function. Of one that is not verl's, we know nothing."""
 
-    input_ids: Tensor
-    real: Tensor
-    scored: Tensor
-    temperature: float | Tensor  # one for the batch, or `[B, 1]`
-    entropy: bool
+    def __init__(self, function: Any) -> None:
+        is_verls = getattr(function, "func", None) in (ppo_loss, distillation_ppo_loss)
+        settings = function.keywords if is_verls else {}
+        self.function = function
+        config: Any = settings.get("config")
+        self._config = config
+        self._policy_loss = None if config is None else counterpart(config.policy_loss.loss_mode)
+        self.objective = None if self._policy_loss is None else self._policy_loss.objective(config)
+        self.is_anchored_on_sampler = self._policy_loss is not None and self._policy_loss.anchored_on_sampler
+        self.distillation = getattr(settings.get("distillation_config"), "distillation_loss", None)
 
+    @property
+    def is_sum_over_rollouts(self) -> bool:
+        """If so, its gradient does not depend on how a mini-batch is cut."""
+        if self.distillation is not None:
+            function = distillation_losses.get_distillation_loss_fn(self.distillation.loss_mode)
+            if function.__module__ != distillation_losses.__name__:
+                return False
+        return self._policy_loss is not None and self._policy_loss.is_sum_over_rollouts(self._config)
 
-class _Update(NamedTuple):
-    """What the loss of a policy's update reads. The tensors cover the responses alone."""
-
-    old_logprobs: Tensor
-    advantages: Tensor
-    mask: Tensor
-    objective: Objective | None  # None under a loss that is not known
-    needs_gradient: Tensor | None
+    def needs_gradient(self, data: Any) -> Tensor | None:
+        if self.objective is None or self.distillation is not None:
+            return None
+        config, advantages, mask = self._config, padded(data["advantages"]), padded(data["response_mask"])
+        kl_penalty = KLPenalty(abs(config.kl_loss_coef)) if config.use_kl_loss else None  # verl computes the term
+        needed = needs_backward(
+            self.objective, advantages, mask, kl_penalty=kl_penalty, entropy_coef=config.entropy_coeff
+        )
+        return None if needed is None else needed.to(_device())
 
 
 class FusedEngine(FSDPEngineWithLMHead):
@@ -62,10 +87,13 @@ class FusedEngine(FSDPEngineWithLMHead):
         engine_config: Any,
         *args: Any,
         record_dir: str | os.PathLike[str] | None,
+        score_all: bool,
         **configs: Any,
     ) -> None:
         _refuse_settings(model_config, engine_config)
         super().__init__(model_config, engine_config, *args, **configs)
+        self._score_all = score_all
+        self._work = Counter[str]()
         self._drift = DriftAccumulator()
         self._recorded: dict[str, Any] = {}
         self._recorder = None
@@ -74,39 +102,25 @@ class FusedEngine(FSDPEngineWithLMHead):
             self._recorder = RunRecorder(record_dir, rank=rank, world_size=world_size)
 
     def forward_backward_batch(self, data: Any, loss_function: LossFunction | None, forward_only: bool = False) -> Any:
-        for key, feature in _NEEDS_LOGITS.items():
-            if get_non_tensor_data(data, key, False):
-                raise ValueError(f"rlkernels' engine does not cover {feature}, which reads the whole logits")
-        loss, _ = _known_loss(loss_function)
-        if loss is not None and loss.anchored_on_sampler and "rollout_log_probs" in data:
+        loss, data = _ActorLoss(loss_function), data.copy()
+        if get_non_tensor_data(data, "calculate_sum_pi_squared", False):
+            raise ValueError("rlkernels' engine does not cover actor.calculate_sum_pi_squared, which reads the logits")
+        if _batches.distils_top_k(data) and loss.distillation is None:
+            raise ValueError("rlkernels' engine covers top-K distillation only under verl's distillation_ppo_loss")
+        if loss.is_anchored_on_sampler and "rollout_log_probs" in data:
             data["old_log_probs"] = data["rollout_log_probs"]  # verl's trainers have done so; another loop may not have
-        outputs = super().forward_backward_batch(data, loss_function, forward_only)
-        # verl would average a statistic over mini-batches, so only the last one of a step reports, for all of them.
-        if _updates_a_policy(data, forward_only) and get_non_tensor_data(data, "update_lr_scheduler", True):
-            stats = self._drift.compute(self.get_data_parallel_group()).to_dict(drop_none=True)
-            outputs["metrics"] |= {f"drift/{name}": [value] for name, value in stats.items()}
-            self._drift.reset()
-        return outputs
+        outputs = self._run(data, loss, forward_only)
+        self._work["tokens_given"] += int(_batches.lengths(data).sum())
 
-    def forward_step(
-        self, micro_batch: Any, loss_function: LossFunction | None, forward_only: bool
-    ) -> tuple[Tensor, dict[str, Any]]:
-        micro_batch = micro_batch.to(get_device_id())
-        update = _read_update(micro_batch, loss_function) if _updates_a_policy(micro_batch, forward_only) else None
-        dtype = self._autocast_dtype
-        with torch.autocast(get_device_name(), dtype, enabled=dtype != torch.float32):
-            output = self._model_output(micro_batch, None if update is None else update.needs_gradient)
-            if loss_function is None:
-                loss, metrics = torch.ones(()), dict[str, Any]()
-            else:
-                loss, metrics = loss_function(
-                    model_output=output, data=micro_batch, dp_group=self.get_data_parallel_group()
-                )
-        output = {name: values.detach() for name, values in output.items()}
-        if update is not None:
-            logprobs = no_padding_2_padding(output["log_probs"], micro_batch)
-            self._add_drift(logprobs, update, get_non_tensor_data(micro_batch, EPOCH, 1))
-        return loss, {"model_output": output, "loss": loss.item(), "metrics": metrics}
+        # verl would average a statistic over mini-batches, so only the last one of a step reports, for all of them.
+        if forward_only or get_non_tensor_data(data, "update_lr_scheduler", True):
+            totals = self._over_ranks([self._work.pop(name, 0) for name in Work._fields], dist.ReduceOp.SUM)
+            outputs["metrics"] |= {f"work/{name}": [total] for name, total in zip(Work._fields, totals, strict=True)}
+            if _updates_a_policy(data, forward_only):
+                stats = self._drift.compute(self.get_data_parallel_group()).to_dict(drop_none=True)
+                outputs["metrics"] |= {f"drift/{name}": [value] for name, value in stats.items()}
+                self._drift.reset()
+        return outputs
 
     def optimizer_step(self) -> float:
         grad_norm = super().optimizer_step()
@@ -116,87 +130,202 @@ class FusedEngine(FSDPEngineWithLMHead):
             self._recorder.finish_update(update, **self._recorded)
         return grad_norm
 
-    def _add_drift(self, logprobs: Tensor, update: _Update, epoch: int) -> None:
-        tokens = logprobs, update.old_logprobs, update.advantages, update.mask
-        dppo = update.objective if isinstance(update.objective, DPPO) else DPPO()
-        ppo = update.objective if isinstance(update.objective, PPO) else PPO()
-        self._drift.update(*tokens, dppo=dppo, ppo=ppo)
-        if self._recorder is not None:
-            self._recorder.add(*tokens)
-            self._recorded = {"epoch": epoch, "dppo": dppo, "ppo": ppo}
+    def _run(self, data: Any, loss: _ActorLoss, forward_only: bool) -> Any:
+        """As one plan if it can be, or else by verl's loop over `forward_step`. All ranks choose the same."""
+        own = [_batches.has_further_inputs(data), int(_batches.lengths(data).max())]
+        has_further_inputs, longest = self._over_ranks(own, dist.ReduceOp.MAX)
+        if self._needs_verls_layout(data):
+            return self._run_micro_batches(data, loss, forward_only, keeps_verls_layout=True)
+        # Images cannot be pooled, and the teacher's top K of a whole mini-batch would take gigabytes.
+        is_plannable = not (has_further_inputs or _batches.distils_top_k(data))
+        may_be_cut = forward_only or loss.is_sum_over_rollouts
+        if is_plannable and may_be_cut:
+            return self._run_in_one_pass(data, loss, forward_only)
 
-    def _model_output(self, data: Any, needs_gradient: Tensor | None) -> dict[str, Tensor]:
-        """As verl's engine gives it: nested like `input_ids`, with position t about token t + 1."""
-        sequences = _read_sequences(data)
-        if self._keeps_verls_layout(_removes_padding(data), sequences.input_ids.device):
-            rows = self._score_in_verls_layout(data, sequences)
-        else:
-            rows = self._score_in_our_layout(data, sequences, needs_gradient)
-        offsets = data["input_ids"].offsets()
-        return {name: torch.nested.nested_tensor_from_jagged(values, offsets) for name, values in rows.items()}
+        with self._autocast():
+            is_packable = reason_against_packing(self.module, _device(), longest) is None
+            # verl cuts its micro-batches for a row without padding.
+            outgrows_micro_batch = _batches.removes_padding(data) and not is_packable
+            can_share = is_packable and reason_against_sharing(self.module, _device()) is None
+            can_run_twice = is_plannable and depends_on_tokens_alone(self.module, _device())
+        if can_run_twice and (outgrows_micro_batch or can_share):
+            step = self._plan(data, None)
+            if outgrows_micro_batch or step.repays_two_passes():
+                return self._run_in_two_passes(step, loss)
+        if outgrows_micro_batch and _batches.is_dynamic(data):
+            if not may_be_cut:
+                raise ValueError(
+                    "this model needs padding, which would exceed ppo_max_token_len_per_gpu, and this loss depends on "
+                    "which rollouts share a micro-batch; turn off use_dynamic_bsz"
+                )
+            assign_non_tensor(data, use_dynamic_bsz=False, micro_batch_size_per_gpu=1)
+        takes_row = bool(has_further_inputs) and _batches.removes_padding(data) and is_packable
+        return self._run_micro_batches(data, loss, forward_only, keeps_verls_layout=takes_row)
 
-    def _keeps_verls_layout(self, removes_padding: bool, device: torch.device) -> bool:
-        """The ranks must make the same calls, so this depends on the model and the settings, never on the rollouts."""
-        config = self.model_config.hf_config
-        if config.model_type in REWRITTEN_FAMILIES:
+    def _needs_verls_layout(self, data: Any) -> bool:
+        model_type = self.model_config.hf_config.model_type
+        if model_type in REWRITTEN_FAMILIES:
             return True
-        needs_row = self.use_ulysses_sp or self.pad_to_length
-        # With images our layout is a padded batch, which could outgrow the budget of tokens that verl's row keeps to.
-        prefers_row = config.get_text_config() is not config
-        if not (removes_padding and (needs_row or prefers_row)):
+        if not (_batches.removes_padding(data) and (self.use_ulysses_sp or self.pad_to_length)):
             return False
-        reason = self._reason_against_packing(device)
-        if reason is not None and needs_row:
-            setting = "ulysses_sequence_parallel_size" if self.use_ulysses_sp else "pad_to_length"
-            raise ValueError(
-                f"{setting} needs several sequences in one row, where {config.model_type} would not give each its own "
-                f"result: {reason}. Turn {setting} off"
-            )
-        return reason is None
-
-    def _reason_against_packing(self, device: torch.device) -> str | None:
-        """Under Ulysses, attention would take each rank's trial for a slice of one longer row."""
+        # Under Ulysses, attention would take each rank's trial for a slice of one longer row.
         group = ulysses.get_ulysses_sequence_parallel_group()
         ulysses.set_ulysses_sequence_parallel_group(None)
         try:
-            return reason_against_packing(self.module, device)
+            with self._autocast():
+                reason = reason_against_packing(self.module, _device())
         finally:
             ulysses.set_ulysses_sequence_parallel_group(group)
+        if reason is not None:
+            setting = "ulysses_sequence_parallel_size" if self.use_ulysses_sp else "pad_to_length"
+            raise ValueError(
+                f"{setting} needs several sequences in one row, where {model_type} would not give each its own "
+                f"result: {reason}. Turn {setting} off"
+            )
+        return True
 
-    def _score_in_our_layout(
-        self, data: Any, sequences: _Sequences, needs_gradient: Tensor | None
-    ) -> dict[str, Tensor]:
-        input_ids, real, scored, temperature, entropy = sequences
-        options: dict[str, Any] = {"temperature": temperature, "entropy": entropy, "needs_gradient": needs_gradient}
-        scores, *_ = score_batch(self.module, input_ids, real, scored, self._further_inputs(data, real), **options)
-        return {name: values[real].roll(-1) for name, values in _by_name(scores).items()}
+    def _plan(self, data: Any, needs_gradient: Tensor | None) -> WholeStep:
+        (n_tokens,) = self._over_ranks([int(data["loss_mask"].sum())], dist.ReduceOp.SUM)
+        assign_non_tensor(data, batch_num_tokens=n_tokens, dp_size=self.get_data_parallel_size())
+        return WholeStep(self.module, data, needs_gradient, self.get_data_parallel_group(), _device(), self._count)
 
-    def _further_inputs(self, data: Any, real: Tensor) -> dict[str, Any]:
-        """All that verl would hand the model with a padded batch and that the tokens do not imply."""
-        data = data.copy()
-        assign_non_tensor(data, use_remove_padding=False)
-        inputs, _ = self.prepare_model_inputs(data)
-        del inputs["input_ids"], inputs["attention_mask"]
-        if torch.equal(inputs["position_ids"].long(), (real.cumsum(1) - 1) * real):
-            del inputs["position_ids"]
-        return inputs
+    def _run_in_one_pass(self, data: Any, loss: _ActorLoss, forward_only: bool) -> Any:
+        needs_gradient = None if forward_only else loss.needs_gradient(data)
+        kept = None if self._score_all else needs_gradient
+        if kept is not None:
+            if get_non_tensor_data(data, "calculate_entropy", False):
+                raise ValueError("actor.calculate_entropy needs every rollout, and score_all=False leaves some out")
+            if kept.any():  # verl's metrics need a live token on each rank
+                data["response_mask"] = _batches.only_rows(data["response_mask"], kept)
+        with torch.set_grad_enabled(not forward_only), self._autocast():
+            step = self._plan(data, needs_gradient)
+            if forward_only:
+                scores = step.scores()
+            else:
+                scores = step.backward_of_loss(loss.function, self._backward, self._accumulating)
 
-    def _score_in_verls_layout(self, data: Any, sequences: _Sequences) -> dict[str, Tensor]:
-        input_ids, real, scored, temperature, entropy = sequences
+        def report(micro_batch: Any, output: Scores) -> dict[str, Any]:
+            return self._loss(micro_batch, output, loss, forward_only)[1]
+
+        return step.evaluate(scores, report, at_once=kept is not None)
+
+    def _run_in_two_passes(self, step: WholeStep, loss: _ActorLoss) -> Any:
+        """The first gives the loss verl's own micro-batches, and the second takes its gradient through the model."""
+
+        def differentiate(micro_batch: Any, output: Scores) -> dict[str, Any]:
+            value, report = self._loss(micro_batch, output, loss, forward_only=False)
+            self._backward(value)
+            return report
+
+        with self._autocast():
+            scores = step.scores()
+        for values in scores.values():
+            values.requires_grad_().grad = torch.zeros_like(values)
+        outputs = step.evaluate(scores, differentiate)
+        with self._autocast():
+            step.backward_from({name: values.grad for name, values in scores.items()}, self._accumulating)
+        return outputs
+
+    def _run_micro_batches(self, data: Any, loss: _ActorLoss, forward_only: bool, keeps_verls_layout: bool) -> Any:
+        assign_non_tensor(data, **{_KEEPS_VERLS_LAYOUT: keeps_verls_layout})
+        return super().forward_backward_batch(data, loss.function, forward_only)
+
+    def forward_step(
+        self, micro_batch: Any, loss_function: LossFunction | None, forward_only: bool
+    ) -> tuple[Tensor, dict[str, Any]]:
+        loss, micro_batch = _ActorLoss(loss_function), micro_batch.to(_device())
+        sequences = Sequences.of(micro_batch, _device())
+        with self._autocast():
+            if get_non_tensor_data(micro_batch, _KEEPS_VERLS_LAYOUT, True):
+                output = self._score_in_verls_layout(micro_batch, sequences)
+            else:
+                needs_gradient = None if forward_only else loss.needs_gradient(micro_batch)
+                output = self._score_in_our_layout(micro_batch, sequences, needs_gradient)
+        if sequences.teacher_ids is not None:
+            output |= _top_k_divergence(output.pop("extra_logprobs"), micro_batch, loss.distillation)
+        return self._loss(micro_batch, output, loss, forward_only)
+
+    def _score_in_our_layout(self, data: Any, sequences: Sequences, needs_gradient: Tensor | None) -> Scores:
+        input_ids, real, scored, temperature, entropy, teacher_ids = sequences
+        inputs = {}
+        if _batches.has_further_inputs(data):
+            inputs, _ = self.prepare_model_inputs(assign_non_tensor(data.copy(), use_remove_padding=False))
+            del inputs["input_ids"], inputs["attention_mask"]
+        options: dict[str, Any] = {"temperature": temperature, "entropy": entropy, "extra_ids": teacher_ids}
+        scores, _, work = score_batch(
+            self.module, input_ids, real, scored, inputs, needs_gradient=needs_gradient, **options
+        )
+        self._count(work)
+        return _batches.model_output(_batches.by_name(scores), real)
+
+    def _score_in_verls_layout(self, data: Any, sequences: Sequences) -> Scores:
+        input_ids, real, scored, temperature, entropy, teacher_ids = sequences
         inputs, layout = self.prepare_model_inputs(data)
-        targets = input_ids.where(scored, _NOT_SCORED).roll(-1, 1)
-        if not _removes_padding(data):
-            scores = score_outputs(self.module, inputs, targets, temperature=temperature, entropy=entropy)
-            return {name: values[real] for name, values in _by_name(scores).items()}
+        is_row = _batches.removes_padding(data)
 
-        pad_size = layout["pad_size"]
-        targets = torch.nn.functional.pad(targets[real], (0, pad_size), value=_NOT_SCORED)[None]
-        if self.use_ulysses_sp:
-            targets = ulysses.slice_input_tensor(targets, dim=1, padding=False)
-        if isinstance(temperature, Tensor):
-            temperature = layout["temperature_rmpad"].clamp(min=_LEAST_TEMPERATURE)[None]
-        scores = score_outputs(self.module, inputs, targets, temperature=temperature, entropy=entropy)
-        return {name: self._gather_and_unpad_packed(row[0], pad_size) for name, row in _by_name(scores).items()}
+        def as_targets(ids: Tensor) -> Tensor:
+            """What each of the model's positions predicts."""
+            if not is_row:
+                return ids.roll(-1, 1)
+            padding = ids.new_full((layout["pad_size"], *ids.shape[2:]), _NOT_SCORED)
+            row = torch.cat([ids.roll(-1, 1)[real], padding])[None]
+            return ulysses.slice_input_tensor(row, dim=1, padding=False) if self.use_ulysses_sp else row
+
+        def of_real_tokens(values: Tensor) -> Tensor:
+            return self._gather_and_unpad_packed(values[0], layout["pad_size"]) if is_row else values[real]
+
+        if is_row and isinstance(temperature, Tensor):
+            temperature = layout["temperature_rmpad"].clamp(min=_batches.LEAST_TEMPERATURE)[None]
+        targets = as_targets(input_ids.where(scored, _NOT_SCORED))
+        extra_ids = None if teacher_ids is None else as_targets(teacher_ids)
+        scores = score_outputs(
+            self.module, inputs, targets, temperature=temperature, entropy=entropy, extra_ids=extra_ids
+        )
+        n_tokens = int(real.sum()) + layout["pad_size"] if is_row else real.numel()
+        self._count(Work(0, n_tokens, n_tokens * torch.is_grad_enabled(), 1))
+        return {name: _batches.nested(of_real_tokens(each), real) for name, each in _batches.by_name(scores).items()}
+
+    def _loss(
+        self, micro_batch: Any, output: Scores, loss: _ActorLoss, forward_only: bool
+    ) -> tuple[Tensor, dict[str, Any]]:
+        """The loss of one of verl's micro-batches, and what verl reports of it."""
+        value, metrics = torch.ones(()), dict[str, Any]()
+        if loss.function is not None:
+            with self._autocast():
+                value, metrics = loss.function(
+                    model_output=output, data=micro_batch, dp_group=self.get_data_parallel_group()
+                )
+        output = {name: values.detach() for name, values in output.items()}
+        if _updates_a_policy(micro_batch, forward_only):
+            self._add_drift(no_padding_2_padding(output["log_probs"], micro_batch), micro_batch, loss.objective)
+        return value, {"model_output": output, "loss": value.item(), "metrics": metrics}
+
+    def _add_drift(self, logprobs: Tensor, data: Any, objective: Objective | None) -> None:
+        tokens = logprobs, padded(data["old_log_probs"]), padded(data["advantages"]), padded(data["response_mask"]) != 0
+        dppo = objective if isinstance(objective, DPPO) else DPPO()
+        ppo = objective if isinstance(objective, PPO) else PPO()
+        self._drift.update(*tokens, dppo=dppo, ppo=ppo)
+        if self._recorder is not None:
+            self._recorder.add(*tokens)
+            self._recorded = {"epoch": get_non_tensor_data(data, EPOCH, 1), "dppo": dppo, "ppo": ppo}
+
+    def _count(self, work: Work) -> None:
+        """A batch may be run twice, so its own tokens are counted where it is given."""
+        self._work.update(work._replace(tokens_given=0)._asdict())
+
+    def _over_ranks(self, own: Sequence[int], op: Any) -> list[int]:
+        values = torch.tensor(own, device=_device())
+        dist.all_reduce(values, op, self.get_data_parallel_group())
+        return values.tolist()
+
+    def _autocast(self) -> AbstractContextManager[Any]:
+        return torch.autocast(get_device_name(), self._autocast_dtype, enabled=self._autocast_dtype != torch.float32)
+
+    def _accumulating(self) -> AbstractContextManager[Any]:
+        return self._gradient_sync_context(is_last_micro_batch=False)
+
+    def _backward(self, loss: Tensor) -> None:
+        (loss if self.scaler is None else self.scaler.scale(loss)).backward()
 
 
 def _refuse_settings(model_config: Any, engine_config: Any) -> None:
@@ -214,57 +343,16 @@ def _updates_a_policy(data: Any, forward_only: bool) -> bool:
     return not forward_only and all(key in data for key in ("prompts", "old_log_probs", "advantages", "response_mask"))
 
 
-def _removes_padding(data: Any) -> bool:
-    return bool(get_non_tensor_data(data, "use_remove_padding", True))
+def _top_k_divergence(of_teacher_ids: Any, data: Any, settings: Any) -> Scores:
+    """What verl's distillation takes from the logits, except for its two figures on the student's own top K."""
+    student, teacher = of_teacher_ids.values(), data["teacher_logprobs"].values().float()
+    terms = {"student_mass": student.exp(), "teacher_mass": teacher.exp()}
+    if (least := settings.log_prob_min_clamp) is not None:
+        student, teacher = student.clamp(min=least), teacher.clamp(min=least)
+    terms["distillation_losses"] = teacher.exp() * (teacher - student)
+    offsets = of_teacher_ids.offsets()
+    return {name: torch.nested.nested_tensor_from_jagged(each.sum(1), offsets) for name, each in terms.items()}
 
 
-def _known_loss(loss_function: Any) -> tuple[Loss | None, Config]:
-    """The policy loss in verl's `ppo_loss`, if it is ours or has a counterpart of ours, and the actor's config."""
-    config = loss_function.keywords.get("config") if getattr(loss_function, "func", None) is ppo_loss else None
-    return None if config is None else counterpart(config.policy_loss.loss_mode), config
-
-
-def _read_update(data: Any, loss_function: LossFunction | None) -> _Update:
-    old_logprobs, advantages = _padded(data["old_log_probs"]), _padded(data["advantages"])
-    mask = _padded(data["response_mask"]) != 0
-    loss, config = _known_loss(loss_function)
-    if loss is None:
-        return _Update(old_logprobs, advantages, mask, None, None)
-    objective = loss.objective(config)
-    kl_penalty = KLPenalty(abs(config.kl_loss_coef)) if config.use_kl_loss else None  # verl computes the term itself
-    needed = needs_backward(objective, advantages, mask, kl_penalty=kl_penalty, entropy_coef=config.entropy_coeff)
-    return _Update(old_logprobs, advantages, mask, objective, needed)
-
-
-def _read_sequences(data: Any) -> _Sequences:
-    input_ids, lengths = _padded(data["input_ids"]), data["input_ids"].offsets().diff()
-    real = torch.arange(input_ids.shape[1], device=input_ids.device) < lengths[:, None]
-    temperature = data["temperature"]
-    if isinstance(temperature, Tensor):
-        temperature = temperature.float().clamp(min=_LEAST_TEMPERATURE)[:, None]
-    else:
-        temperature = max(float(temperature), _LEAST_TEMPERATURE)
-    entropy = bool(get_non_tensor_data(data, "calculate_entropy", False))
-    return _Sequences(input_ids, real, _scored(data, real), temperature, entropy)
-
-
-def _scored(data: Any, real: Tensor) -> Tensor:
-    """The live tokens of the responses, or, in a batch that has no responses, every token that follows another."""
-    if "response_mask" not in data or "prompts" not in data:
-        return real & (real.cumsum(1) > 1)
-    prompts = data["prompts"]
-    starts = prompts.offsets().diff() if prompts.is_nested else data["attention_mask"][:, : prompts.shape[1]].sum(1)
-    rows, columns = _padded(data["response_mask"]).nonzero(as_tuple=True)
-    return torch.zeros_like(real).index_put_((rows, starts[rows] + columns), real.new_ones(()))
-
-
-def _padded(values: Any) -> Tensor:
-    """verl's v1 trainer sends nested tensors where the legacy one sends padded ones."""
-    if not values.is_nested:
-        return values
-    lengths = values.offsets().diff()
-    return values.to_padded_tensor(0, (len(lengths), int(lengths.max())))
-
-
-def _by_name(scores: TokenScores) -> dict[str, Tensor]:
-    return {"log_probs": scores.logprobs} | ({} if scores.entropy is None else {"entropy": scores.entropy})
+def _device() -> torch.device:
+    return torch.device(get_device_id())

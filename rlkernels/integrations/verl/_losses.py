@@ -61,6 +61,7 @@ class Loss:
     clamps_ppo_kl: bool = True
     reads_old_log_prob: bool = True
     anchored_on_sampler: bool = False  # whatever `bypass_mode` says
+    reads_whole_micro_batch: bool = False
 
     def __call__(
         self,
@@ -79,6 +80,10 @@ class Loss:
         anchor = old_log_prob if self.reads_old_log_prob else log_prob
         batch = MicroBatch(log_prob, anchor, advantages, response_mask.bool(), rollout_is_weights)
         return self.evaluate(batch, config, self.forced_aggregation or mode)
+
+    def is_sum_over_rollouts(self, config: Config) -> bool:
+        divides_by_width = config.loss_agg_mode == "seq-mean-token-sum-norm" and config.loss_scale_factor is None
+        return not (self.reads_whole_micro_batch or divides_by_width)
 
     def evaluate(self, batch: MicroBatch, config: Config, mode: str) -> Result:
         loss, stats = self.fused(batch, config, mode)
@@ -283,6 +288,10 @@ class _Bypass(Loss):
             batch = batch._replace(weights=weights.batch["rollout_is_weights"])
         return self.fused(batch, config, mode).loss, _read_means(batch.mask, ppo_kl=-batch.log_ratio) | metrics
 
+    def is_sum_over_rollouts(self, config: Config) -> bool:
+        normalises_weights = config.policy_loss.rollout_correction.get("rollout_is_batch_normalize", False)
+        return super().is_sum_over_rollouts(config) and not normalises_weights
+
 
 def _bypass_objective(config: Config) -> Objective:
     loss_type = config.policy_loss.rollout_correction.get("loss_type", "ppo_clip")
@@ -323,9 +332,11 @@ LOSSES = {
     "sapo": Loss(_sapo, _CLIPS_ONLY, forced_aggregation="seq-mean-token-mean"),
     "dro": Loss(_dro, clamps_ppo_kl=False),
     "gpg": Loss(lambda config: Reinforce(), reads_old_log_prob=False),
-    "clip_cov": _ClipCov(lambda config: PPO(*_clip_range(config))),
-    "kl_cov": _KLCov(lambda config: _penalized_where_chosen(_setting(config, "ppo_kl_coef", 1.0))),
-    "geo_mean": _GeoMean(lambda config: GMPO(*_clip_range(config))),
+    "clip_cov": _ClipCov(lambda config: PPO(*_clip_range(config)), reads_whole_micro_batch=True),
+    "kl_cov": _KLCov(
+        lambda config: _penalized_where_chosen(_setting(config, "ppo_kl_coef", 1.0)), reads_whole_micro_batch=True
+    ),
+    "geo_mean": _GeoMean(lambda config: GMPO(*_clip_range(config)), reads_whole_micro_batch=True),
     "bypass_mode": _Bypass(_bypass_objective, _CLIPS_AND_CAPS),
 }
 

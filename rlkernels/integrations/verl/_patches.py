@@ -7,14 +7,18 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack
 from types import ModuleType
 from typing import Any
+from weakref import WeakSet
 
 import torch
 from torch import Tensor
 
+from rlkernels._checks import check_choice, check_flag
 from rlkernels._files.extras import require
 from rlkernels.integrations.verl._anchor import settle_anchor
 from rlkernels.ops.head.token_logprobs import token_logprobs
 from rlkernels.ops.rollouts.gae import gae
+
+_engines: WeakSet[Any] = WeakSet()
 
 
 class Swap(ExitStack):
@@ -64,7 +68,7 @@ def _settling_the_anchor(stock: Callable[..., None]) -> Callable[..., None]:
     return wrapper
 
 
-def use_fused_engine(record_dir: str | os.PathLike[str] | None = None) -> Swap:
+def use_fused_engine(record_dir: str | os.PathLike[str] | None = None, *, score_all: bool | None = None) -> Swap:
     """Makes verl build our subclass of its FSDP engine for the actor and the reference, throughout this process.
 
     Call it in each worker before the engines are built, as from a module that `model.external_lib` names. A critic
@@ -74,21 +78,20 @@ def use_fused_engine(record_dir: str | os.PathLike[str] | None = None) -> Swap:
         record_dir: a folder that all the nodes share, for `rlkernels drift`. The default is the variable
             RLKERNELS_RECORD_DIR, or no recording. Each optimiser step is one update. The count of updates is saved in
             the `extra` part of verl's checkpoints, so a resumed run goes on from there.
+        score_all: False does not run the rollouts that can give no gradient. The gradient stays the same, and the
+            metrics, which are then means over a rank's tokens, leave them out. A rank that has no other rollouts
+            still scores them. The default is the variable RLKERNELS_SCORE_ALL, `true` or `false`, or else True.
 
     The engine takes padded and padding-free batches, and one temperature for the batch or one for each sample. It
-    gives verl's results up to rounding, and saves work in three ways:
+    never holds the logits, so `entropy_checkpointing` and `entropy_from_logits_with_chunking` are not needed. A rollout
+    whose advantages are all 0 gets no backward, unless there is `use_kl_loss`, `entropy_coeff`, distillation, or a loss
+    that has a gradient without an advantage, such as DRO.
 
-    1. It runs the head only for the tokens of `response_mask`, and never holds the logits. The log-probs and entropy of
-       all other tokens are 0. `entropy_checkpointing` and `entropy_from_logits_with_chunking` are not needed.
-    2. It runs no padding, whatever `use_remove_padding` says, and runs a prefix that sequences of one micro-batch share
-       only once. verl's v1 trainer spreads rollouts over the ranks by length, so with more ranks fewer can share.
-    3. It skips the backward pass of a sequence whose advantages are all 0, where the gradient is certain to be 0. That
-       rules out `use_kl_loss`, `entropy_coeff`, DRO, `kl_cov`, and any loss that it does not know.
-
-    Only the first applies where verl must lay the batch out: under Ulysses sequence parallelism or `pad_to_length`, for
-    the families whose forward verl rewrites, such as Qwen-VL, and for other multimodal models in a padding-free row.
-    A model that cannot be packed, such as a recurrent one, is never given a packed row unless verl has rewritten it for
-    that. Where a setting needs such a row, it is refused.
+    Some losses depend on which rollouts share a micro-batch: `clip_cov`, `kl_cov`, `geo_mean`, `bypass_mode` with
+    `rollout_is_batch_normalize`, `seq-mean-token-sum-norm` without `loss_scale_factor`, and perhaps any that is
+    neither verl's nor ours. Such a loss gets verl's own micro-batches. If a plan of the whole mini-batch would run
+    under three quarters of their tokens, or if padding them could exceed the budget, it gets their scores from a
+    forward pass of that plan, and a second pass takes the gradient through the model. Otherwise they run one by one.
 
     The figures under `actor/drift/` are measured from `old_log_probs`, over all the live tokens of a training step:
     every micro-batch, mini-batch, epoch and rank. Counts are totals, and maxima and quantiles are exact. They say what
@@ -99,9 +102,15 @@ def use_fused_engine(record_dir: str | os.PathLike[str] | None = None) -> Swap:
     from verl.utils import tensordict_utils
     from verl.workers.engine import EngineRegistry, FSDPEngineWithLMHead
 
+    from rlkernels.integrations.verl._batches import GroupSampler
     from rlkernels.integrations.verl._engine import EPOCH, FusedEngine
 
     record_dir = record_dir or os.environ.get("RLKERNELS_RECORD_DIR") or None
+    if score_all is None:
+        setting = os.environ.get("RLKERNELS_SCORE_ALL", "true").lower()
+        check_choice("RLKERNELS_SCORE_ALL", setting, ("true", "false"))
+        score_all = setting == "true"
+    check_flag("score_all", score_all)
     stock_new, stock_iterator = EngineRegistry.new, tensordict_utils.make_iterator
 
     def new(model_type: str, backend: str, *args: Any, **configs: Any) -> Any:
@@ -112,11 +121,19 @@ def use_fused_engine(record_dir: str | os.PathLike[str] | None = None) -> Swap:
                 f"rlkernels' engine covers verl's own fsdp and fsdp2 strategies, not strategy={backend} "
                 f"({stock.__name__}); the rlkernels_* loss modes work without it"
             )
-        return FusedEngine(*args, record_dir=record_dir, **configs)
+        _engines.add(engine := FusedEngine(*args, record_dir=record_dir, score_all=score_all, **configs))
+        return engine
 
-    def make_iterator(data: Any, mini_batch_size: int, *args: Any, **options: Any) -> Iterator[Any]:
-        """Tells each mini-batch which pass over the rollouts it belongs to, which verl keeps from its engine."""
-        for index, mini_batch in enumerate(stock_iterator(data, mini_batch_size, *args, **options)):
+    def make_iterator(
+        data: Any, mini_batch_size: int, epochs: int, seed: int | None = None, dataloader_kwargs: Any = None
+    ) -> Iterator[Any]:
+        """Shuffles whole groups, and tells each mini-batch its epoch, which verl keeps from its engine."""
+        options = dataloader_kwargs or {}
+        # A worker draws the first mini-batch once its engine is in training mode.
+        is_ours = any(engine.mode == "train" for engine in _engines)
+        if is_ours and options.get("shuffle") and "uid" in data and mini_batch_size < len(data):
+            options = options | {"shuffle": False, "sampler": GroupSampler(tensordict_utils.get(data, "uid"), seed)}
+        for index, mini_batch in enumerate(stock_iterator(data, mini_batch_size, epochs, seed, options)):
             tensordict_utils.assign_non_tensor(mini_batch, **{EPOCH: 1 + index * mini_batch_size // len(data)})
             yield mini_batch
 

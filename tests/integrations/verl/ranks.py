@@ -6,10 +6,39 @@ from pathlib import Path
 import pytest
 import torch
 import torch.distributed as dist
+from verl.utils.seqlen_balancing import get_seqlen_balanced_partitions
 
 import rlkernels as rk
-from tests.integrations.verl.updates import DPPO, actor, assert_same_update, drift_tokens, pair, rollouts, update
+from rlkernels.integrations.verl._batches import GroupSampler
+from tests.integrations.verl.updates import (
+    DPPO,
+    actor,
+    assert_as_verl_under_random_settings,
+    assert_same_distillation,
+    assert_same_update,
+    distinct_tokens,
+    drift_tokens,
+    groups,
+    pair,
+    rollouts,
+    update,
+)
 from tests.integrations.verl.worker import PADDED, on_the_cpu
+
+
+def check_groups_that_verl_has_scattered(model, rank):
+    fields = groups(4)
+    rows = get_seqlen_balanced_partitions(fields["attention_mask"].sum(1).tolist(), 2, equal_size=True)[rank]
+    for strategy in ("fsdp", "fsdp2"):
+        workers = pair(model, strategy=strategy, use_dynamic_bsz=True, max_token_len_per_gpu=50)
+        metrics = assert_same_update(*workers, fields[rows], mini_batch_size=16)
+        assert metrics["work/tokens_given"] == fields["attention_mask"].sum()
+        assert metrics["work/tokens_run"] <= 1.15 * distinct_tokens(fields), (strategy, metrics)
+
+    # The ranks hold the groups in opposite orders and have seeds of their own, yet they shuffle the groups alike.
+    uids, by_rank = list("aabbccddee")[:: 1 - 2 * rank], [None, None]
+    dist.all_gather_object(by_rank, [uids[row] for row in GroupSampler(uids, seed=rank)])
+    assert by_rank[0] == by_rank[1] != sorted(uids)
 
 
 def run(rank, model, folder):
@@ -21,11 +50,15 @@ def run(rank, model, folder):
         for strategy in ("fsdp", "fsdp2"):
             assert_same_update(*pair(model, micro_batch_size=2, strategy=strategy), own)
 
+        for seed in range(100, 102):
+            assert_as_verl_under_random_settings(model, seed, rank, 2)
+        check_groups_that_verl_has_scattered(model, rank)
+
         # Only the first rank has an input besides its tokens.
         stretched = own.clone().set("position_ids", own["position_ids"] * (2 - rank))
         assert_same_update(*pair(model, micro_batch_size=2, model=PADDED), stretched)
 
-        worker = actor(model, True, record_dir=folder / "run", micro_batch_size=2, lr=0.0)
+        worker = actor(model, True, ours={"record_dir": folder / "run"}, micro_batch_size=2, lr=0.0)
         expected = rk.drift_stats(*drift_tokens(worker, fields), dppo=DPPO).to_dict()
         metrics = update(worker, own, mini_batch_size=4)
         assert {name: metrics[f"drift/{name}"] for name in expected} == pytest.approx(expected, rel=1e-4)
@@ -35,6 +68,7 @@ def run(rank, model, folder):
         sliced = pair(model, ulysses_sequence_parallel_size=2)
         metrics = assert_same_update(*sliced, fields.set("temperature", torch.linspace(0.5, 1.5, 8)))
         assert rank == 1 or metrics["drift/n_loss_tokens"] == fields["response_mask"].sum()
+        assert_same_distillation(*sliced, rollouts(), use_policy_gradient=False)
 
 
 if __name__ == "__main__":

@@ -21,7 +21,6 @@ import rlkernels as rk
 from tests.integrations.verl.inputs import actor_config, drifted_batch, evaluate, trainer_config
 from tests.integrations.verl.updates import actor, drift_tokens, rollouts, update
 from tests.integrations.verl.worker import as_v1_sends, on_the_cpu
-from tests.models.support import tiny_model
 
 TRAINER = Path(verl.__file__).parent / "trainer"
 PAGE = Path(__file__).parents[3] / "docs" / "verl.md"
@@ -45,12 +44,6 @@ def launched(loss_mode, *overrides, **rollout):
 def documented_config():
     loss_mode = re.search(r"loss_mode=(\w+)", PAGE.read_text(encoding="utf-8"))[1]
     return launched(loss_mode, "actor_rollout_ref.actor.ppo_mini_batch_size=8", calculate_log_probs=False)
-
-
-@pytest.fixture(scope="module")
-def llama(tmp_path_factory):
-    tiny_model().save_pretrained(folder := tmp_path_factory.mktemp("llama"))
-    return folder
 
 
 def v1_step(config, worker, fields):

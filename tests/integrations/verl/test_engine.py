@@ -18,7 +18,6 @@ from rlkernels.diagnostics import analyze_drift
 from rlkernels.integrations.verl import use_fused_engine
 from tests.integrations.verl.updates import DPPO, actor, assert_same_update, drift_tokens, infer, pair, rollouts, update
 from tests.integrations.verl.worker import PACKED, PADDED, as_legacy_sends, as_v1_sends, on_the_cpu
-from tests.models.support import tiny_model
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning", "ignore::FutureWarning")
 
@@ -29,27 +28,8 @@ def cpu():
         yield
 
 
-@pytest.fixture(scope="module")
-def llama(tmp_path_factory):
-    tiny_model().save_pretrained(folder := tmp_path_factory.mktemp("llama"))
-    return folder
-
-
 def with_temperatures():
     return rollouts().set("temperature", torch.linspace(0.5, 1.5, 8))
-
-
-def tokens_run(worker, fields, **options):
-    """How many tokens the backbone runs with a graph, and without one."""
-    update(worker, fields, **options)  # the first call also examines the model
-    counts = {True: 0, False: 0}
-
-    def count(_module, inputs):
-        counts[torch.is_grad_enabled()] += inputs[0].numel()
-
-    with worker.engine.module.get_input_embeddings().register_forward_pre_hook(count):
-        update(worker, fields, **options)
-    return counts[True], counts[False]
 
 
 @pytest.mark.parametrize("send", [as_v1_sends, as_legacy_sends])
@@ -112,19 +92,6 @@ def test_a_batch_without_responses_is_scored_whole(llama):
         assert outputs[1][name] == pytest.approx(outputs[0][name], rel=1e-5)
 
 
-def test_prompts_are_run_once_and_sequences_without_an_advantage_get_no_backward(llama):
-    fields = rollouts()
-    stock, fused = pair(llama, micro_batch_size=8)
-    assert tokens_run(stock, fields) == (fields["attention_mask"].sum(), 0)
-    prefixes = set()
-    for ids, real in zip(fields["input_ids"], fields["attention_mask"].bool(), strict=True):
-        prefixes |= {tuple(ids[real][:end].tolist()) for end in range(1, real.sum())}
-    with_graph, without = tokens_run(fused, fields)
-    # One prompt, of one token, has rollouts both with and without an advantage.
-    assert with_graph + without == len(prefixes) + 1 and without > 0
-    assert tokens_run(actor(llama, True, loss={"use_kl_loss": True}, micro_batch_size=8), fields) == (len(prefixes), 0)
-
-
 def test_drift_is_pooled_over_micro_batches_mini_batches_and_epochs(llama):
     worker, fields = actor(llama, True, "dppo_tv", micro_batch_size=2, lr=0.0), rollouts()
     tokens = drift_tokens(worker, fields)
@@ -140,11 +107,11 @@ def test_the_recording_is_read_by_the_report_and_goes_on_after_a_checkpoint(llam
         with use_fused_engine():
             return update(worker, rollouts(), mini_batch_size=4, epochs=2, dataloader_kwargs={"shuffle": True})
 
-    first = actor(llama, True, record_dir=tmp_path / "run")
+    first = actor(llama, True, ours={"record_dir": tmp_path / "run"})
     masked = step(first)["drift/dppo_masked"]
     first.save_checkpoint(str(tmp_path / "checkpoint"))
     step(first)
-    resumed = actor(llama, True, record_dir=tmp_path / "run")
+    resumed = actor(llama, True, ours={"record_dir": tmp_path / "run"})
     resumed.load_checkpoint(str(tmp_path / "checkpoint"))
     masked += step(resumed)["drift/dppo_masked"]
     report = analyze_drift(tmp_path / "run")
@@ -193,7 +160,7 @@ def test_settings_that_are_not_covered_are_refused_by_name(llama, settings, name
 
 def test_what_reads_the_whole_logits_is_refused_by_name(llama):
     worker = actor(llama, True)
-    for key, name in [("calculate_sum_pi_squared",) * 2, ("distillation_use_topk", "top-K distillation")]:
+    for key, name in [("calculate_sum_pi_squared",) * 2, ("distillation_use_topk", "only under verl's distillation")]:
         with pytest.raises(ValueError, match=name):
             update(worker, rollouts(), **{key: True})
 

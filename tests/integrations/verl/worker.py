@@ -102,7 +102,7 @@ def as_v1_sends(fields, **settings):
     def nested(name, values):
         if values.dim() == 1:
             return values
-        whole = name in ("input_ids", "attention_mask", "position_ids")
+        whole = name in ("input_ids", "attention_mask", "position_ids", "teacher_ids", "teacher_logprobs")
         kept = real if whole else real[:, :width] if name == "prompts" else real[:, width:]
         return torch.nested.as_nested_tensor(
             [row[own] for row, own in zip(values, kept, strict=True)], layout=torch.jagged
