@@ -23,6 +23,9 @@ from rlkernels.models.plan import BACKWARD_COST, Call, Forest, forward_cost
 
 _PRECISION = 1.005  # of the capacity
 _WORTHWHILE_GAIN = 1.01  # for which subtrees are split to fill gaps
+_REPEATS_FOR_EVEN_CALLS = 1.25  # of the cost
+
+Planner = Callable[[Forest, bool], list[Call]]  # and whether it may hold a trunk
 
 
 def deal(forest: Forest, n_ranks: int) -> np.ndarray:
@@ -46,7 +49,7 @@ def deal(forest: Forest, n_ranks: int) -> np.ndarray:
     return ranks
 
 
-def deal_in_rounds(forest: Forest, n_ranks: int, plan: Callable[[Forest], list[Call]]) -> np.ndarray:
+def deal_in_rounds(forest: Forest, n_ranks: int, plan: Planner) -> np.ndarray:
     """`deal` for ranks that wait for each other in every call, as those of a sharded model do.
 
     Equal sums are then not enough. So the whole forest is planned, and in each round every rank gets a call, with its
@@ -56,7 +59,7 @@ def deal_in_rounds(forest: Forest, n_ranks: int, plan: Callable[[Forest], list[C
     forest = forest._replace(sequences=np.arange(len(ranks)))
     for with_graph in (False, True):
         members = np.flatnonzero(forest.needs_graph == with_graph)
-        units = _units(plan(forest.subset(members)))
+        units = _units(_even_plan(forest.subset(members), plan))
         n_in_rounds = len(units) - len(units) % n_ranks
         for place, sequences in enumerate(units[:n_in_rounds]):
             ranks[sequences] = place % n_ranks
@@ -64,6 +67,14 @@ def deal_in_rounds(forest: Forest, n_ranks: int, plan: Callable[[Forest], list[C
             members = np.sort(np.concatenate(rest))
             ranks[members] = deal(forest.subset(members), n_ranks)
     return ranks
+
+
+def _even_plan(forest: Forest, plan: Planner) -> list[Call]:
+    """Where few trunks are held, all ranks would wait for their branches. Those are better spread over the ranks."""
+    holding = plan(forest, True)
+    flat = plan(forest, False) if any(call.is_trunk for call in holding) else holding
+    cost_of_holding, cost_of_flat = (sum(call.cost for call in calls) for calls in (holding, flat))
+    return flat if cost_of_flat <= _REPEATS_FOR_EVEN_CALLS * cost_of_holding else holding
 
 
 def _units(calls: list[Call]) -> list[np.ndarray]:

@@ -131,8 +131,8 @@ def limit_of_length(model: nn.Module, longest: int) -> Limit:
     return NO_LIMIT
 
 
-def cost_of_a_call(device: torch.device, ranks: Ranks) -> int:
-    return (_CPU_CALL_COST if device.type == "cpu" else _GPU_CALL_COST) * (_SHARDED_CALL_FACTOR if ranks.groups else 1)
+def cost_of_a_call(device: torch.device, is_sharded: bool) -> int:
+    return (_CPU_CALL_COST if device.type == "cpu" else _GPU_CALL_COST) * (_SHARDED_CALL_FACTOR if is_sharded else 1)
 
 
 class _Dispatch:
@@ -181,12 +181,10 @@ class _Dispatch:
         if self._options.with_graph and self._ranks.groups:
             is_whole = all(call.with_graph for call in calls)
             plans.append(calls if is_whole else self._calls(setup, np.ones_like(self._needs_graph)))
-        by_rank = self._ranks.gather([[lockstep.Outline.of(call) for call in plan] for plan in plans])
-        merged = [lockstep.merge(outlines) for outlines in zip(*by_rank, strict=True)]
-        call_cost = cost_of_a_call(self._batch.device, self._ranks)
-        plan, slots = min(zip(plans, merged, strict=True), key=lambda choice: lockstep.duration(choice[1], call_cost))
-        may_cut = setup.layout == Layout.CARRIED and self._batch.further.images is None
-        return lockstep.in_step(plan, slots, may_cut)
+        choices = self._ranks.gather([[lockstep.Outline.of(call) for call in plan] for plan in plans])
+        kind, slots = lockstep.fastest(choices, cost_of_a_call(self._batch.device, bool(self._ranks.groups)))
+        may_cut = setup.layout == Layout.CARRIED and self._batch.further.images is None  # it might part an image
+        return lockstep.in_step(plans[kind], slots, may_cut)
 
     def _layout(self) -> Layout:
         batch, options, known = self._batch, self._options, self._known
@@ -222,7 +220,7 @@ class _Dispatch:
         batch, options, layout, sequences = self._batch, self._options, setup.layout, self._sequences
         lengths = batch.lengths_to_run(layout < Layout.PACKED or options.with_routers)
         budget = math.inf if options.max_tokens is None else max(options.max_tokens, lengths[sequences].max(initial=0))
-        call_cost = cost_of_a_call(batch.device, self._ranks)
+        call_cost = cost_of_a_call(batch.device, bool(self._ranks.groups))
         unshared = Forest(sequences, lengths[sequences], 0 * sequences, needs_graph[sequences])
         if layout == Layout.ALONE:
             by_need = sorted(sequences.tolist(), key=needs_graph.__getitem__)

@@ -59,7 +59,13 @@ def merge(outlines: Sequence[Sequence[Outline]]) -> list[Slot]:
     return outermost
 
 
-def duration(slots: list[Slot], call_cost: int) -> float:
+def fastest(choices: Sequence[Sequence[Sequence[Outline]]], call_cost: int) -> tuple[int, list[Slot]]:
+    """Each rank offers the same kinds of plan. Returns the kind that all should follow, and its slots."""
+    merged = [merge(outlines) for outlines in zip(*choices, strict=True)]
+    return min(enumerate(merged), key=lambda kind: _duration(kind[1], call_cost))
+
+
+def _duration(slots: list[Slot], call_cost: int) -> float:
     """In tokens of a forward. A call's gathers overlap with its work."""
     total, pending = 0.0, slots.copy()
     while pending:

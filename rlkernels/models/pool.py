@@ -6,7 +6,7 @@ to the rank that runs them, and without their padding.
 
 import functools
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any, NamedTuple, overload
 
 import numpy as np
@@ -15,10 +15,10 @@ from torch import Tensor, nn
 
 from rlkernels.models import dispatch, wrappers
 from rlkernels.models.batch import Sequences, joined, read_batch
-from rlkernels.models.deal import deal, deal_in_rounds
+from rlkernels.models.deal import Planner, deal, deal_in_rounds
 from rlkernels.models.exchange import Side, exchange, gather_checked
 from rlkernels.models.layouts import Layout
-from rlkernels.models.plan import Call, Forest, plan_padded, plan_rows
+from rlkernels.models.plan import Forest, plan_padded, plan_rows
 from rlkernels.models.ranks import Ranks
 from rlkernels.ops.distributed import collectives
 from rlkernels.ops.tree.prefix_tree import sort_sequences
@@ -167,13 +167,14 @@ def _dealt(
     layout = min(layouts)
     if layout < Layout.SHARED:
         forest = forest._replace(shared=np.zeros_like(forest.shared))
-    if not (ranks := Ranks.of(model)).groups:
+    if not Ranks.of(model).groups:
         return deal(forest, group.size())
     budget = math.inf if max_tokens is None else max(max_tokens, forest.lengths.max(initial=0))
-    return deal_in_rounds(forest, group.size(), _planner(layout, budget, dispatch.cost_of_a_call(device, ranks)))
+    call_cost = dispatch.cost_of_a_call(device, is_sharded=True)
+    return deal_in_rounds(forest, group.size(), _planner(layout, budget, call_cost))
 
 
-def _planner(layout: Layout, budget: float, call_cost: int) -> Callable[[Forest], list[Call]]:
+def _planner(layout: Layout, budget: float, call_cost: int) -> Planner:
     if layout < Layout.PACKED:
-        return lambda forest: plan_padded(forest, budget, call_cost if layout == Layout.PADDED else 0)
-    return lambda forest: plan_rows(forest, budget, call_cost, may_hold=layout == Layout.CARRIED, in_step=True)
+        return lambda forest, _: plan_padded(forest, budget, call_cost if layout == Layout.PADDED else 0)
+    return lambda forest, may_hold: plan_rows(forest, budget, call_cost, may_hold and layout == Layout.CARRIED, True)

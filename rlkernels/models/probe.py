@@ -15,6 +15,7 @@ from rlkernels.models import attachments, head, trials, wrappers
 from rlkernels.models.layouts import NO_LIMIT, Contradiction, HeadChanged, Layout, Limit, Unsupported, lowest
 from rlkernels.models.ranks import Ranks
 from rlkernels.models.run import Runner, Setup
+from rlkernels.models.sharding import deepspeed
 from rlkernels.models.states import StateReader
 
 _IS_RANDOM = "it draws random numbers, as dropout does"
@@ -193,7 +194,8 @@ def _state(model: nn.Module, device: torch.device) -> int:
     for holder in (*inner.modules(), *configs.values()):
         settings = getattr(holder, "__dict__", {})
         state += type(holder), repr([*map(settings.get, _SETTINGS_OF_PEFT)]), "forward" in settings
-        state += [name for name, value in settings.items() if type(value) in _NUMBERS and value and name[0] != "_"]
+        numbers = (name for name, value in settings.items() if type(value) in _NUMBERS and value)
+        state += [name for name in numbers if name[0] != "_" and name not in deepspeed.COUNTERS]
     return hash(tuple(state))
 
 

@@ -1,5 +1,7 @@
 """The deal, against costs that are counted token by token."""
 
+import functools
+
 import numpy as np
 import pytest
 from hypothesis import given, settings
@@ -39,7 +41,7 @@ def group(prompt, answers, needs_graph=True):
 
 
 def in_rounds(budget):
-    return lambda forest, n_ranks: deal_in_rounds(forest, n_ranks, lambda part: plan_rows(part, budget, 0, True))
+    return functools.partial(deal_in_rounds, plan=lambda part, may_hold: plan_rows(part, budget, 0, may_hold))
 
 
 @settings(max_examples=150, deadline=None)
@@ -98,6 +100,11 @@ def test_ranks_that_wait_for_each_other_get_calls_of_each_kind():
     rollouts = [each for task in range(8) for each in group([task] * 20, [5, 5, 5], needs_graph=task < 2)]
     for hand in hands(rollouts, 2, in_rounds(25)):
         assert sorted(needs_graph for _, needs_graph in hand) == [False] * 9 + [True] * 3
+
+
+def test_one_held_trunk_among_whole_calls_does_not_keep_the_other_ranks_waiting():
+    rollouts = [*group([0] * 4, [20] * 4), *(each for task in range(1, 5) for each in group([task] * 4, [20]))]
+    assert list(map(len, hands(rollouts, 4, in_rounds(25)))) == [2] * 4
 
 
 def test_ten_million_tokens_are_spread_evenly_over_256_ranks():

@@ -40,6 +40,7 @@ def deepspeed_engine(model, stage=3):
     deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False  # it would take a minute to compile
     # By default weights as small as these would stay whole on every rank.
     zero = {"stage": stage, "stage3_param_persistence_threshold": 0, "stage3_max_reuse_distance": 0}
+    zero["stage3_prefetch_bucket_size"] = 0
     config = {"train_micro_batch_size_per_gpu": 1, "zero_allow_untested_optimizer": True, "zero_optimization": zero}
     config["gradient_clipping"] = 0.0
     return deepspeed.initialize(model=model, optimizer=torch.optim.SGD(model.parameters(), RATE), config=config)[0]

@@ -20,7 +20,7 @@ class Sharding:
         return []
 
     def completing_forward(self) -> AbstractContextManager[None]:
-        """Around a forward on text. If it raises, the gathers that other ranks wait for still come."""
+        """Around a forward. If it raises, the gathers that other ranks wait for still come."""
         return nullcontext()
 
     def set_aside(self) -> Callable[[], None]:

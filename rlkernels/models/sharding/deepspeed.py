@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from rlkernels.models.sharding.base import Sharding
 from rlkernels.ops.distributed.collectives import Group
 
+COUNTERS = "ds_grads_remaining", "applied_pre_backward_ref_cnt"  # on each module, of the backward hooks to come
 _Event = tuple[int, bool]  # a module's index, and whether its forward starts or ends
 # Modules do not run in the order of their definition, so only a complete forward can tell what a failed one owes.
 _last_forward: WeakKeyDictionary[nn.Module, list[_Event]] = WeakKeyDictionary()
@@ -69,7 +70,7 @@ class DeepSpeed(Sharding):
 
     def abandon(self) -> None:
         for module in self._hooked:
-            vars(module).update(ds_grads_remaining=0, applied_pre_backward_ref_cnt=0)
+            vars(module).update(dict.fromkeys(COUNTERS, 0))
 
     def backward(self, loss: Tensor) -> None:
         """The engine scales what passes through the model's logits, and the gradient of a fused head does not."""

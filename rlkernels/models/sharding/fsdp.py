@@ -30,15 +30,16 @@ class _InUnits(Sharding, ABC):
             try:
                 yield
             except Exception:
-                self._catch_up(set(entered))
+                self._catch_up(entered)
                 raise
 
-    def _catch_up(self, entered: set[nn.Module]) -> None:
+    def _catch_up(self, entered: list[nn.Module]) -> None:
         inner = wrappers.causal_lm(self.model)
         on_text = {*inner.get_decoder().modules(), inner.get_output_embeddings()}
+        is_in_tower = bool(entered) and on_text.isdisjoint(entered[-1].modules())  # as that for images
         done = {self._state(unit) for unit in self._units if self._inside(unit) in entered}
         for unit in self._units:
-            if self._state(unit) not in done and not on_text.isdisjoint(unit.modules()):
+            if self._state(unit) not in done and (is_in_tower or not on_text.isdisjoint(unit.modules())):
                 done.add(self._state(unit))
                 self._enter(unit)
                 if not self._state(unit)._is_root:
