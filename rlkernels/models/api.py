@@ -28,7 +28,7 @@ from rlkernels.models.scoring import (
 )
 from rlkernels.objectives import KLPenalty, Objective
 from rlkernels.ops.distributed.collectives import Group
-from rlkernels.ops.head.linear_divergence import DivergenceOptions
+from rlkernels.ops.head.linear_divergence import DivergenceOptions, ScoredDivergence
 from rlkernels.ops.head.loss import LossOptions
 from rlkernels.results import ScoredLoss, TokenScores
 
@@ -42,6 +42,7 @@ __all__ = [
     "balancing_loss",
     "can_be_divided",
     "depends_on_tokens_alone",
+    "divergence_of_batch",
     "measure_head",
     "model_divergence",
     "model_hidden_states",
@@ -353,15 +354,36 @@ def model_divergence(
     options = DivergenceOptions(
         metric, beta, temperature, reduction, normalizer, weights, scratch_bytes=scratch_bytes, backend=backend
     )
+    how: dict[str, Any] = {"max_tokens": max_tokens, "savings": savings, "float32_head": float32_head}
+    if backward is not False:
+        how["backward"] = Tensor.backward if backward is True else backward
+    return divergence_of_batch(model, other, input_ids, attention_mask, mask, model_inputs, options, **how)[0].value
+
+
+def divergence_of_batch(
+    model: nn.Module,
+    other: nn.Module | None,
+    input_ids: Tensor,
+    attention_mask: Tensor | None,
+    mask: Tensor | None,
+    model_inputs: dict[str, Any],
+    options: DivergenceOptions,
+    *,
+    max_tokens: int | None = None,
+    backward: Callable[[Tensor], object] | None = None,
+    last_backward: Callable[[Tensor], object] | None = None,
+    savings: bool = True,
+    float32_head: bool = False,
+) -> tuple[ScoredDivergence, Work]:
+    """`model_divergence` with what a trainer logs, and both models' work. See `backward_of_batch` too."""
     divergence = BatchDivergence(model, other, input_ids, attention_mask, mask, model_inputs, options)
-    if backward is False:
+    if backward is None:
         with_graph = _builds_a_graph(model, max_tokens, remedy="pass backward=True")
-        return divergence.forward(RunOptions(max_tokens, savings, float32_head, with_graph=with_graph))[0].value
+        return divergence.forward(RunOptions(max_tokens, savings, float32_head, with_graph=with_graph))
     if max_tokens is None:
         raise ValueError("backward runs under a budget, so it needs max_tokens")
-    backward = Tensor.backward if backward is True else backward
     run = RunOptions.of_step(model, backward, max_tokens, savings, float32_head, score_all=True)
-    return divergence.backward(run, backward)[0].value
+    return divergence.backward(run, backward, last_backward)
 
 
 def score_batch(

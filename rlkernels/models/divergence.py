@@ -72,7 +72,9 @@ class BatchDivergence:
         return whole._replace(value=value), work
 
     @torch.compiler.disable
-    def backward(self, run: RunOptions, backward: step.Backward) -> tuple[ScoredDivergence, Work]:
+    def backward(
+        self, run: RunOptions, backward: step.Backward, last_backward: step.Backward | None
+    ) -> tuple[ScoredDivergence, Work]:
         shares = self._shares()
 
         def attempt(runner: Runner, follower: Follower) -> tuple[ScoredDivergence, Work]:
@@ -86,7 +88,7 @@ class BatchDivergence:
                 return part.value.to(call.link.device)
 
             read = functools.partial(self._read, follower, shares)
-            step.walk(runner, read, loss_of, backward)
+            step.walk(runner, read, loss_of, backward, last_backward=last_backward)
             return self._whole(parts), _of_both(runner.work, follower.work)
 
         return run_pair(self._model, self._other, self._batch, run, attempt)

@@ -14,6 +14,7 @@ if [int(part) for part in _version.split(".")[:2]] < [1, 20]:
 
 from rlkernels.integrations.trl.collapse_guard import RewardCollapseGuard  # noqa: E402
 from rlkernels.integrations.trl.config import GRPOConfig  # noqa: E402
+from rlkernels.integrations.trl.distillation import DistillationConfig, DistillationTrainer  # noqa: E402
 from rlkernels.integrations.trl.grpo import GRPOTrainer  # noqa: E402
 from rlkernels.integrations.trl.rloo import RLOOConfig, RLOOTrainer  # noqa: E402
 
@@ -24,6 +25,8 @@ if _typing.TYPE_CHECKING:
 __all__ = [
     "AsyncGRPOConfig",
     "AsyncGRPOTrainer",
+    "DistillationConfig",
+    "DistillationTrainer",
     "GRPOConfig",
     "GRPOTrainer",
     "RLOOConfig",

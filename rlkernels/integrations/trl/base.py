@@ -44,7 +44,7 @@ class TrainerBase(Trainer):
             warnings.warn(message, stacklevel=1)
         with patches.constructing(self._stock_class, args):
             super().__init__(model, reward_funcs, args, *more, **keywords)
-        if getattr(self, "beta", 0) != 0:
+        if hasattr(self, "ref_model") and self.beta != 0:
             patches.complete_reference_adapter(self.model)
         self._drift: dict[str, DriftAccumulator] = {}
         self._work: defaultdict[str, Counter[str]] = defaultdict(Counter)
@@ -109,9 +109,12 @@ class TrainerBase(Trainer):
             group = torch.distributed.group.WORLD if self.accelerator.num_processes > 1 else None
             for name, value in self._drift.pop(mode).compute(group).to_dict(drop_none=True).items():
                 self._metrics[mode]["drift/" + name] = [value]
-            by_rank = gather_object([self._work.pop(mode, Counter())])
-            for name in Work._fields:
-                self._metrics[mode]["work/" + name] = [sum(work[name] for work in by_rank)]
+            self._pool_work(mode)
+
+    def _pool_work(self, mode: str) -> None:
+        by_rank = gather_object([self._work.pop(mode, Counter())])
+        for name in Work._fields:
+            self._metrics[mode]["work/" + name] = [sum(work[name] for work in by_rank)]
 
     def _maybe_log_save_evaluate(self, *args: Any, **keywords: Any) -> None:
         if self.control.should_log or self.control.should_training_stop:  # the run's summary is a log line too

@@ -40,7 +40,7 @@ class OwnSettings:
 
 @dataclass
 class SavingSettings(OwnSettings):
-    """The settings that `GRPOConfig` and `RLOOConfig` both add to TRL's."""
+    """The settings of the savings, which our synchronous trainers' configs add to TRL's."""
 
     savings: bool = field(
         default=True,

@@ -1,6 +1,6 @@
 """Scores TRL's batches with our models' functions, over the sampler's candidates where it gave any."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -14,11 +14,13 @@ from rlkernels.integrations.trl.micro_batch import (
     MODEL_INPUTS,
     MicroBatch,
     after_prompt,
+    have_like_images,
+    joined,
     model_inputs,
     sequences,
     with_scores,
 )
-from rlkernels.models.api import Pool, balancing_loss, score_batch
+from rlkernels.models.api import Pool, balancing_loss, can_be_divided, score_batch
 from rlkernels.results import TokenScores
 
 SCORING_METHOD = "_get_per_token_logps_and_entropies"
@@ -144,6 +146,14 @@ def in_place_of_model(
         return FusedCausalLMOutput(log_probs=scores.logprobs, entropy=scores.entropy, aux_loss=aux_loss)
 
     return forward
+
+
+def can_be_joined(model: nn.Module, batches: Sequence[Inputs]) -> bool:
+    """Into one batch, in which we can tell the images of each rollout."""
+    if not have_like_images(batches):
+        return False
+    whole = joined(batches, model_inputs(batches[0]))
+    return can_be_divided(model, *sequences(whole), model_inputs(whole))
 
 
 def pool_of(trainer: Any, model: nn.Module, request: Request, group: Any, **how: Any) -> Pool | None:

@@ -15,7 +15,7 @@ from rlkernels.integrations.trl import micro_batch, scoring
 from rlkernels.integrations.trl.base import Inputs
 from rlkernels.integrations.trl.micro_batch import OLD, MicroBatch, after_prompt, joined
 from rlkernels.integrations.trl.scoring import Request
-from rlkernels.models.api import backward_of_batch, balancing_loss, can_be_divided, reason_against_sharing
+from rlkernels.models.api import backward_of_batch, balancing_loss, reason_against_sharing
 from rlkernels.ops.tree.prefix_tree import prefix_tree
 from rlkernels.results import TokenScores
 
@@ -62,17 +62,11 @@ class WholeStep:
         kinds = [{name: inputs[name].dim() for name in names if name in inputs and name != OLD} for inputs in batches]
         largest = max(inputs["prompt_ids"].numel() + inputs["completion_ids"].numel() for inputs in batches)
         self._names, self._further = list(kinds[0]), list(micro_batch.model_inputs(batches[0]))
-        own = _Holdings(kinds, largest, is_text=not self._further, is_divisible=self._is_divisible())
+        own = _Holdings(kinds, largest, is_text=not self._further, is_divisible=scoring.can_be_joined(model, batches))
         by_rank = gather_object([own])
         self._budget = getattr(trainer.args, "token_budget", None) or max(each.largest for each in by_rank)
         self._group = trainer._peers() if all(each.is_text for each in by_rank) else None
         self.obstacle = self._obstacle(by_rank)
-
-    def _is_divisible(self) -> bool:
-        if not micro_batch.have_like_images(self._batches):
-            return False
-        whole = joined(self._batches, self._further)
-        return can_be_divided(self._model, *micro_batch.sequences(whole), micro_batch.model_inputs(whole))
 
     def _obstacle(self, by_rank: list[_Holdings]) -> str | None:
         if not all(each.is_divisible for each in by_rank):

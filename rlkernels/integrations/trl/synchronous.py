@@ -1,30 +1,23 @@
 """`SynchronousTrainer`: the loop that TRL's GRPO and RLOO trainers have in common, without its repeated work."""
 
-import logging
-import time
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from enum import Enum, auto
 from typing import Any
 
 import torch
-from accelerate import DistributedType
 from accelerate.utils import gather_object
-from accelerate.utils.memory import clear_device_cache
 from torch import Tensor, nn
-from trl.extras.profiling import profiling_context
 
 from rlkernels.integrations.trl import micro_batch, scoring
-from rlkernels.integrations.trl.base import Inputs, TrainerBase, overrides
+from rlkernels.integrations.trl.base import Inputs, overrides
 from rlkernels.integrations.trl.metrics import Metrics
 from rlkernels.integrations.trl.micro_batch import OLD, MicroBatch
-from rlkernels.integrations.trl.prefill import shared_prefill
 from rlkernels.integrations.trl.scoring import SCORING_INPUTS, SCORING_METHOD
 from rlkernels.integrations.trl.step import WholeStep
-from rlkernels.models.api import can_be_divided, depends_on_tokens_alone
+from rlkernels.integrations.trl.waiting import WaitingTrainer
+from rlkernels.models.api import can_be_divided
 
-_logger = logging.getLogger(__package__)
-_LOSS_METHODS = ("compute_loss", "_compute_loss", SCORING_METHOD)
 # A subclass that has one of these may read the old log-probs before the update has given them.
 _BATCH_METHODS = ("_generate_and_score_completions", "_prepare_inputs", "training_step", "prediction_step")
 
@@ -37,37 +30,18 @@ class _Pass(Enum):
     REFERENCE = auto()
 
 
-class SynchronousTrainer(TrainerBase):
+class SynchronousTrainer(WaitingTrainer):
     """Each trainer adds its loss, in the methods at the end."""
 
-    _current_train_step_time: float
+    _loss_methods = ("compute_loss", "_compute_loss", SCORING_METHOD)
 
     def __init__(self, *args: Any, **keywords: Any) -> None:
         super().__init__(*args, **keywords)
         self._next_pass: _Pass | None = None
         self._anchor: Tensor | None = None  # of the generation that TRL is scoring
         self._generated_at = 0
-        self._waiting: list[Inputs] = []
-        self._told: set[str] = set()
-
-    @property
-    def _n_micro_batches(self) -> int:
-        """Of this optimiser step."""
-        return self.current_gradient_accumulation_steps if self.model.training else 1
-
-    def _peers(self) -> Any:
-        """The ranks among which rollouts may move. Those of a tensor-parallel model must keep equal inputs."""
-        is_split = getattr(self.accelerator.parallelism_config, "tp_enabled", False)
-        return torch.distributed.group.WORLD if self.accelerator.num_processes > 1 and not is_split else None
 
     # Generating, and the passes that follow it
-
-    def _generate_single_turn(self, *args: Any, **keywords: Any) -> Any:
-        is_own = not (self.use_vllm or self.use_transformers_continuous_batching)
-        with self.accelerator.autocast():
-            shares = is_own and self._has_savings and depends_on_tokens_alone(self.model, self.accelerator.device)
-        with shared_prefill(self.model) if shares else nullcontext():
-            return super()._generate_single_turn(*args, **keywords)
 
     def _generate(self, prompts: list[Any]) -> tuple[Any, ...]:
         generated = super()._generate(prompts)
@@ -154,64 +128,11 @@ class SynchronousTrainer(TrainerBase):
 
     # The optimiser step
 
-    @property
-    def _has_savings(self) -> bool:
-        return getattr(self.args, "savings", True)
-
-    def _reason_against_waiting(self) -> str | None:
-        """Why each micro-batch must have its backward in its own `training_step`."""
-        if not self._has_savings:
-            return "the savings are turned off"
-        if name := next((name for name in _LOSS_METHODS if overrides(self, name)), None):
-            return f"{type(self).__name__} overrides {name}"
-        if overrides(self, "training_step", only_later_bases=True):
-            return f"a base of {type(self).__name__} that is listed after ours overrides training_step"
-        if "lomo" in self.args.optim:
-            return "LOMO changes the weights in each backward"
-        if self.args.ddp_static_graph:
-            return "ddp_static_graph needs one backward for each forward"
-        return None
-
-    def _tell(self, reason: str) -> None:
-        if reason not in self._told and self._has_savings and self.accelerator.is_main_process:
-            self._told.add(reason)
-            message = (
-                "Micro-batches run one by one, so they share no prompt, and token_budget and score_all do not apply"
-            )
-            _logger.warning("%s: %s", message, reason)
-
     def _prepare_inputs(self, inputs: Any) -> Inputs:
         prepared = super()._prepare_inputs(inputs)
         if self._recording is not None and self.model.training:
             self._recording.note_epoch((self._step - self._generated_at) // self.args.steps_per_generation + 1)
         return prepared
-
-    def get_batch_samples(self, *args: Any, **keywords: Any) -> Any:
-        self._waiting = []  # a callback may have ended the last step before its update
-        return super().get_batch_samples(*args, **keywords)
-
-    def training_step(self, model: nn.Module, inputs: Any, num_items_in_batch: Any = None) -> Tensor:
-        """Each micro-batch waits for the step's last, which runs them all and returns the sum of their losses."""
-        if (reason := self._reason_against_waiting()) is not None:
-            self._tell(reason)
-            return super().training_step(model, inputs, num_items_in_batch)
-        start, loss = time.perf_counter(), torch.zeros((), device=self.args.device)
-        model.train()
-        if callable(getattr(self.optimizer, "train", None)):  # a schedule-free one has modes
-            self.optimizer.train()
-        self._waiting.append(self._prepare_inputs(inputs))
-        if self.accelerator.sync_gradients:
-            batches, self._waiting, self._awaiting_drift = self._waiting, [], None
-            if (every := self.args.torch_empty_cache_steps) and self.state.global_step % every == 0:
-                clear_device_cache()
-            with profiling_context(self, "compute_loss"):
-                loss = self._update(model, batches).to(loss.device)
-        self._step += 1
-        self._current_train_step_time += time.perf_counter() - start
-        if self._step % self.current_gradient_accumulation_steps == 0:
-            self._metrics["train"]["step_time"].append(self._current_train_step_time)
-            self._current_train_step_time = 0.0
-        return loss
 
     def _update(self, model: nn.Module, batches: list[Inputs]) -> Tensor:
         if owes_anchor := self._defers_anchor:
@@ -239,27 +160,6 @@ class SynchronousTrainer(TrainerBase):
         for inputs, batch in zip(batches, scored, strict=True) if owes_anchor else ():
             inputs.setdefault(OLD, batch.logprobs.where(batch.was_run, torch.nan))
         return torch.stack(losses).sum().detach()
-
-    def _backward(self, loss: Tensor) -> None:
-        is_deepspeed = self.accelerator.distributed_type == DistributedType.DEEPSPEED
-        self.accelerator.backward(loss, **({"scale_wrt_gas": False} if is_deepspeed else {}))
-
-    @contextmanager
-    def _before_last_backward(self, model: nn.Module) -> Iterator[None]:
-        """As Transformers treats every micro-batch but the last: DeepSpeed takes no step, and FSDP reduces nothing."""
-        accelerator = self.accelerator
-        # Unreduced gradients take memory, which a run without accumulation has never needed.
-        reduces_each = (
-            self._n_micro_batches == 1
-            or accelerator.distributed_type == DistributedType.DEEPSPEED
-            or accelerator.gradient_state.plugin_kwargs.get("sync_each_batch", False)
-        )
-        accelerator.sync_gradients = False
-        try:
-            with nullcontext() if reduces_each else accelerator.no_sync(model):
-                yield
-        finally:
-            accelerator.sync_gradients = True
 
     # One micro-batch
 

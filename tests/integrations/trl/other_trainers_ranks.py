@@ -1,4 +1,4 @@
-"""What each of two ranks does with RLOO and the asynchronous trainer, for test_other_trainers_distributed.py."""
+"""What each of two ranks does with the trainers besides GRPO's, for test_other_trainers_distributed.py."""
 
 import sys
 from pathlib import Path
@@ -9,7 +9,7 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from transformers import TrainerCallback
 
-from tests.integrations.trl import async_support, test_rloo
+from tests.integrations.trl import async_support, test_distillation, test_rloo
 from tests.integrations.trl.support import HOSTS, ours, reward, run_loss
 
 
@@ -43,6 +43,8 @@ def main(folder):
     inputs = test_rloo.micro_batch(test_rloo.make_trainer(ours), [0.1, -0.5, 0.0, 0.0, 0.5, -0.1])
     inputs["advantages"] *= dist.get_rank()
     results["sharded rloo"] = [sharded(test_rloo.make_trainer(host), inputs) for host in HOSTS]
+    for name, config in (("distillation", {}), ("several teachers", {"several_teachers": True})):
+        results[name] = [trained(test_distillation.make_trainer(host, **config)) for host in HOSTS]
     with async_support.without_vllm():
         samples = async_support.rollouts()
         results["async"] = [trained(async_support.make_trainer(host, samples)) for host in HOSTS]

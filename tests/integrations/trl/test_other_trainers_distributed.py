@@ -1,4 +1,4 @@
-"""RLOO and the asynchronous trainer in two processes. In every run, rank 0 alone logs a line of its own."""
+"""The trainers besides GRPO's in two processes. In every run, rank 0 alone logs a line of its own."""
 
 import pytest
 
@@ -14,7 +14,7 @@ def ranks(folder):  # noqa: F811
     return run_on_two_ranks("other_trainers_ranks", folder)
 
 
-@pytest.mark.parametrize("trainer", ["rloo", "async"])
+@pytest.mark.parametrize("trainer", ["rloo", "async", "distillation", "several teachers"])
 def test_two_processes_end_at_stock_weights_with_stock_logs(ranks, trainer):
     for results in ranks:
         assert_same_run(*results[trainer])

@@ -19,6 +19,9 @@ RELIED_ON = {
     transformers.Trainer: {"_maybe_log_save_evaluate", "_prepare_inputs"},
     trl.GRPOTrainer: {*OF_BOTH, "_entropy_bonus_enabled", "_entropy_window_stats", "_last_world_entropy"},
     trl.RLOOTrainer: OF_BOTH,
+    trl.DistillationTrainer: {
+        *("_current_train_step_time", "_generate_single_turn", "_metrics", "_multi_teacher", "_prepare_inputs", "_step")
+    },
     trl.AsyncGRPOTrainer: {"_metrics", "_rollout_dataset", "_step_forward_s"},
     trl.trainer.async_grpo_trainer.AsyncRolloutWorker: {"_loop_kwargs"},
 }
