@@ -4,6 +4,7 @@ Such code can read a whole row or its shape, and may act on certain tokens only,
 for it, so it is trusted only if it is known to treat each token by itself.
 """
 
+import functools
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -18,6 +19,7 @@ from rlkernels.models import wrappers
 # These move, cast, shard or quantise what they are given, or are the model itself.
 _TRUSTED_PACKAGES = {"accelerate", "bitsandbytes", "deepspeed", "kernels", "liger_kernel", "peft", "rlkernels"}
 _TRUSTED_PACKAGES |= {"torch", "torchao", "transformers", "trl", "verl"}
+_TRUSTED_PACKAGES |= {"apex", "fla", "flash_attn", "mamba_ssm", "timm", "transformer_engine"}  # Transformers' own parts
 _UNTRUSTED_NAME = "neftune"  # scales its noise by the row's length
 # PEFT's methods that only change a weight, or scale a token's own activations.
 _PER_TOKEN_ADAPTERS = {"ADALORA", "BOFT", "C3A", "FOURIERFT", "HRA", "IA3", "LN_TUNING", "LOHA", "LOKR", "LORA", "MISS"}
@@ -36,12 +38,31 @@ def unproved_adapter(model: nn.Module) -> str | None:
     return None
 
 
-def foreign_code(model: nn.Module) -> str | None:
-    """The name of a module or a forward that belongs neither to the model's family nor to a trusted package."""
-    inner = wrappers.causal_lm(model)
-    family = {_package(type(module)) for module in inner.modules() if hasattr(module, "config_class")}
-    parts = [part for module in inner.modules() for part in (type(module), vars(module).get("forward")) if part]
-    return next((name_of(part) for part in parts if not _is_trusted(part) and _package(part) not in family), None)
+def foreign_code(model: nn.Module, only_trained: bool = False) -> str | None:
+    """The name of a module or a forward that belongs neither to the model's family nor to a trusted package.
+
+    With `only_trained`, that of a module whose weights train. An adapter starts at zero, where it shows nothing.
+    """
+    modules = list(wrappers.causal_lm(model).modules())
+    family = {
+        _package(base) for kind in set(map(type, modules)) for base in kind.__mro__ if hasattr(base, "config_class")
+    }
+
+    def is_foreign(code: Any) -> bool:
+        return code is not None and not _is_trusted(code) and _package(code) not in family
+
+    # FSDP2 derives a class of its own from that of each module.
+    kinds = {kind for kind in set(map(type, modules)) if any(map(is_foreign, _module_bases(kind)))}
+    for module in modules:
+        if type(module) in kinds and (not only_trained or any(each.requires_grad for each in module.parameters())):
+            return name_of(type(module))
+        if not only_trained and is_foreign(forward := vars(module).get("forward")):
+            return name_of(forward)
+    return None
+
+
+def _module_bases(kind: type) -> list[type]:
+    return [base for base in kind.__mro__ if issubclass(base, nn.Module)]
 
 
 def backward_hook(model: nn.Module) -> str | None:
@@ -68,12 +89,15 @@ def forward_hooks(model: nn.Module) -> list[Hook]:
 
 
 @contextmanager
-def watching(hooks: list[Hook], altering: set[int]) -> Iterator[None]:
-    """Adds to `altering` the id of each hook that changes what passes through it. One that only looks costs nothing."""
+def watching(hooks: list[Hook], altering: set[int], is_alone: bool) -> Iterator[None]:
+    """Adds to `altering` the id of each hook that changes what passes through it. One that only looks costs nothing.
+
+    What it does to a gradient shows too late for another plan, and is an error unless the sequence `is_alone`.
+    """
     hooks = [hook for hook in hooks if hook.id in hook.registry]
     try:
         for hook in hooks:
-            hook.registry[hook.id] = _Watched(hook, altering)
+            hook.registry[hook.id] = _Watched(hook, altering, is_alone)
         yield
     finally:
         for hook in hooks:
@@ -85,12 +109,19 @@ def watching(hooks: list[Hook], altering: set[int]) -> Iterator[None]:
 class _Watched:
     hook: Hook
     altering: set[int]
+    is_alone: bool
 
     @torch.compiler.disable
     def __call__(self, module: nn.Module, *given: Any) -> Any:
         before = list(tensors_in(given))
         marks = [_mark(tensor) for tensor in before]
+        earlier = [set(tensor._backward_hooks or ()) for tensor in before]
         returned = self.hook.function(module, *given)
+        for tensor, known in zip(() if self.is_alone else before, earlier, strict=False):
+            on_gradient: Any = tensor._backward_hooks or {}
+            on_gradient |= {
+                key: functools.partial(self._on_gradient, on_gradient[key]) for key in on_gradient.keys() - known
+            }
         after = list(tensors_in(given))
         is_same = [*map(id, before)] == [*map(id, after)] and all(map(_is_unchanged, after, marks))
         # A hook returns nothing, or the last one or two things that it was given.
@@ -98,6 +129,16 @@ class _Watched:
         if not is_same or (returned is not None and [*map(id, tensors_in(returned))] not in passed_on):
             self.altering.add(self.hook.id)
         return returned
+
+    def _on_gradient(self, function: Callable[[Tensor], Tensor | None], gradient: Tensor) -> None:
+        mark = _mark(gradient)
+        returned = function(gradient)
+        if not (returned is None or returned is gradient) or not _is_unchanged(gradient, mark):
+            self.altering.add(self.hook.id)
+            raise RuntimeError(
+                f"the hook {name_of(self.hook.function)} has changed the gradient of several sequences at once. Make "
+                "it a backward hook of its module, or repeat the step: the sequences will then run one at a time"
+            )
 
 
 def _mark(tensor: Tensor) -> Tensor | int:

@@ -133,6 +133,9 @@ def attend(
 
     ancestors = None
     if row.is_trunk or row.n_ancestors:
+        if row.is_trunk and row.is_first_pass:
+            row.path.leave((module, "key"), key, row.n_ancestors)
+            row.path.leave((module, "value"), value, row.n_ancestors)
         key, keys_above = row.path.joined((module, "key"), key, row.n_ancestors, row.is_trunk)
         value, values_above = row.path.joined((module, "value"), value, row.n_ancestors, row.is_trunk)
         ancestors = (keys_above, values_above) if row.n_ancestors else None

@@ -3,6 +3,7 @@
 import logging
 import math
 from collections.abc import Callable
+from contextlib import nullcontext
 from typing import NamedTuple, TypeVar
 
 import numpy as np
@@ -10,7 +11,7 @@ import torch
 from torch import nn
 
 from rlkernels._checks import check_flag, checked_count
-from rlkernels.models import attachments, lockstep, replicas, rotary, trials, wrappers
+from rlkernels.models import attachments, lockstep, patches, replicas, rotary, trials, wrappers
 from rlkernels.models.batch import Sequences
 from rlkernels.models.head import Reader
 from rlkernels.models.layouts import NO_LIMIT, Contradiction, HeadChanged, Layout, Limit, lowest
@@ -26,7 +27,7 @@ _Result = TypeVar("_Result")
 _CPU_CALL_COST, _GPU_CALL_COST, _SHARDED_CALL_FACTOR = 64, 512, 4
 # No card has tuned our tree kernel, so we assume that a pair takes it this many times as long as FlashAttention.
 _TREE_KERNEL_SLOWDOWN = 2.0
-# torch's attention may hand a padded batch to cuDNN, which builds a plan for each shape.
+# We cannot keep cuDNN from a checkpoint that runs again in the caller's backward, so we keep its shapes few.
 _GPU_WIDTH_MULTIPLE = 128
 _GROWTH_BEFORE_COMPARING_AGAIN = 2
 PARTIAL = "The model's .grad is partial: zero it before you repeat the step."
@@ -70,6 +71,10 @@ class RunOptions(NamedTuple):
             raise ValueError("model must have a parameter that requires a gradient")
         return cls(max_tokens, savings, float32_head, score_all, with_graph=True, backward_between_calls=True)
 
+    @property
+    def leaves_a_graph(self) -> bool:
+        return self.with_graph and not self.backward_between_calls
+
     def check(self) -> None:
         for name in ("savings", "float32_head", "score_all"):
             check_flag(name, getattr(self, name))
@@ -88,8 +93,10 @@ def run_batch(model: nn.Module, batch: Sequences, options: RunOptions, run: Call
         while True:
             runner = None
             try:
-                runner = _Dispatch(model, batch, options, model_probe, known).runner()
-                return run(runner)
+                with patches.without_cudnn_attention():
+                    runner = _Dispatch(model, batch, options, model_probe, known).runner()
+                with nullcontext() if options.leaves_a_graph else patches.without_cudnn_attention():
+                    return run(runner)
             except Contradiction as contradiction:
                 model_probe.learn(model, known, contradiction, type(contradiction) in seen)
                 seen.add(type(contradiction))
@@ -160,7 +167,7 @@ class _Dispatch:
         if not batch.reads_states:
             reader = self._probe.reader(model, ranks, known, batch.device)._replace(in_float32=options.float32_head)
         is_rounded = layout == Layout.PADDED and batch.device.type == "cuda" and not batch.further.kind
-        multiple = _GPU_WIDTH_MULTIPLE if is_rounded else 1
+        multiple = _GPU_WIDTH_MULTIPLE if is_rounded and options.leaves_a_graph else 1
         setup = Setup(model, ranks, layout, reader, known.guard, options.with_routers, multiple)
         calls = self._calls(setup, self._needs_graph)
         self._compare(setup, calls)
@@ -242,8 +249,8 @@ class _Dispatch:
             keys = batch.further.sharing_keys(batch.token_ids, batch.columns)
             order, shared = sort_sequences([keys[each][: lengths[each]] for each in sequences])
             forest = Forest(sequences[order], unshared.lengths[order], shared, unshared.needs_graph[order])
-            if self._known.takes_varlen and not forest.sharing_outweighs(_TREE_KERNEL_SLOWDOWN):
-                forest = unshared
+            if self._known.takes_varlen:
+                forest = forest.without_slight_sharing(_TREE_KERNEL_SLOWDOWN)
         budget = min(budget, self._longest_row)
         return plan_rows(forest, budget, call_cost, layout == Layout.CARRIED, in_step=bool(self._ranks.groups))
 
@@ -251,7 +258,7 @@ class _Dispatch:
         """Wrappers and some adapters expect one forward for each backward."""
         model, options = self._model, self._options
         is_wrapped = replicas.is_replicated(model) or self._ranks.groups or attachments.unproved_adapter(model)
-        return not options.savings or bool(options.with_graph and not options.backward_between_calls and is_wrapped)
+        return not options.savings or bool(options.leaves_a_graph and is_wrapped)
 
     def _compare(self, setup: Setup, calls: list[Call]) -> None:
         """With the model's own forward on the real batch, if that is much longer than any that has been compared."""
@@ -269,7 +276,7 @@ class _Dispatch:
         is_due = any(now > _GROWTH_BEFORE_COMPARING_AGAIN * then for now, then in zip(sizes, before, strict=True))
         if self._ranks.any(is_due):
             with trials.unasked(self._model, batch.device, without_noise=known.is_random):
-                trials.compare_real_sequence(setup, batch, calls, known.tolerance)
+                trials.compare_real_batch(setup, batch, calls, known.tolerance)
             known.compared[used] = max(sizes[0], before[0]), max(sizes[1], before[1])
 
 

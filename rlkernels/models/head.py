@@ -178,9 +178,10 @@ def measure(model: nn.Module, tap: HeadTap, device: torch.device) -> Transform |
         return (hidden.dim() == 3 and hidden.shape[1] >= _SAMPLE_TOKENS,)
 
     with torch.no_grad(), replicas.unsynchronised(model), tap.installed(model, sees_all_positions):
-        logits = wrappers.logits_of(model, wrappers.to_call(model)(**inputs))
+        output = wrappers.to_call(model)(**inputs)
         if tap.results != [(True,)]:
             return "it does not call its head once on all positions"
+    logits = wrappers.logits_of(model, output)
     transform = None if logits.requires_grad else _fit(tap.known_logits.to(logits.device), logits)
     return transform or "it changes its logits by more than a fixed scale and a softcap"
 

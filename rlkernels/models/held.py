@@ -26,16 +26,27 @@ class HeldPath:
         self._stacks: dict[Hashable, _Stack] = {}
         self._trunks: list[tuple[Call, _ByPosition]] = []  # by depth
 
-    def joined(self, name: Hashable, states: Tensor, start: int, is_trunk: bool) -> tuple[Tensor, Tensor]:
-        """A row's `states`, which a trunk leaves here, and those of the `start` positions above the row."""
+    def leave(self, name: Hashable, states: Tensor, start: int) -> None:
+        """A trunk's `states`, in its first pass."""
         if name not in self._stacks:
             self._stacks[name] = _Stack(states.new_empty((self._capacity, *states.shape[1:])))
-        return _Join.apply(states, self._stacks[name], start, is_trunk)
+        stack = self._stacks[name]
+        # Through `data`, since graphs have saved the positions above, and would take this write for a change.
+        stack.states.data[start : start + len(states)] = states.detach()
+        stack.is_trained = _may_be_trained(states) or (start > 0 and stack.is_trained)
+        if stack.grad is not None:
+            stack.grad[start : start + len(states)] = 0
+
+    def joined(self, name: Hashable, states: Tensor, start: int, is_trunk: bool) -> tuple[Tensor, Tensor]:
+        """A row's `states`, and those of the `start` positions above the row."""
+        stack = self._stacks[name]
+        if start and stack.is_trained and not states.requires_grad:  # as in text after an image, under frozen layers
+            states = states.detach().requires_grad_()
+        return _Join.apply(states, stack, start, is_trunk)
 
     def recurrent_states(self, call: Call) -> "HeldStates":
         """Unlike keys, they are held only at the positions at which a branch leaves a trunk."""
-        earlier = self._trunks[call.depth :]
-        if call.is_trunk and (not earlier or earlier[0][0].spans is not call.spans):  # or it is being run again
+        if call.is_trunk:
             self._trunks[call.depth :] = [(call, {position: {} for position in call.exits})]
         trunks = self._trunks[: call.depth + call.is_trunk]
         return HeldStates({position: each for _, held in trunks for position, each in held.items()}, call.exits)
@@ -54,17 +65,12 @@ class HeldStates(NamedTuple):
     by_position: _ByPosition
     exits: list[int]  # the positions at which this call leaves some
 
-    def at(self, position: int, name: Hashable, is_trained: bool) -> Tensor:
-        """A frozen layer's state gets no gradient, which would cost that layer a backward."""
-        leaf = self.by_position[position][name]
-        return leaf if is_trained else leaf.detach()
-
     def leave(self, name: Hashable, states: list[Tensor], output: Tensor) -> Tensor:
         """Returns the layer's output. Its backward gives `states` what the branches have left for them."""
         links = []
         for position, state in zip(self.exits, states, strict=True):
             if name not in self.by_position[position]:
-                self.by_position[position][name] = _leaf(state)
+                self.by_position[position][name] = _leaf(state).requires_grad_(_may_be_trained(state))
             if state.requires_grad:
                 links.append(_Link.apply(state, self.by_position[position][name]))
         return output + torch.stack(links).sum() if links else output
@@ -74,15 +80,13 @@ class _Stack:
     def __init__(self, states: Tensor) -> None:
         self.states = states
         self.grad: Tensor | None = None
+        self.is_trained = False
 
 
 class _Join(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, states: Tensor, stack: _Stack, start: int, is_trunk: bool) -> tuple[Tensor, Tensor]:
         ctx.stack, ctx.start, ctx.is_trunk = stack, start, is_trunk
-        if is_trunk:
-            # Through `data`, since graphs have saved the positions above, and would take this write for a change.
-            stack.states.data[start : start + len(states)] = states
         return states.view_as(states), stack.states.data[:start]
 
     @staticmethod
@@ -92,9 +96,7 @@ class _Join(torch.autograd.Function):
             stack.grad = torch.zeros_like(stack.states, dtype=_for_sums(grad.dtype))
         stack.grad[:start] += grad_above
         if ctx.is_trunk:
-            from_branches = stack.grad[start : start + len(grad)]
-            grad = (grad + from_branches).to(grad.dtype)
-            from_branches.zero_()
+            grad = (grad + stack.grad[start : start + len(grad)]).to(grad.dtype)
         return grad, None, None, None
 
 
@@ -106,9 +108,7 @@ class HeldRows:
 
     def hold(self, trunk: Call, positions: np.ndarray, rows: Tensor) -> Tensor:
         """Returns a zero to add to the trunk's loss. Its backward gives `rows` what the branches have left for them."""
-        earlier = self._by_depth[trunk.depth :]
-        if not earlier or earlier[0].trunk.spans is not trunk.spans:  # or it is being run again
-            self._by_depth[trunk.depth :] = [_Rows(trunk, positions, _leaf(rows))]
+        self._by_depth[trunk.depth :] = [_Rows(trunk, positions, _leaf(rows))]
         return _Link.apply(rows, self._by_depth[trunk.depth].leaf)
 
     def fill(self, rows: Tensor, places: np.ndarray, depth: int) -> Tensor:
@@ -145,6 +145,11 @@ class _Link(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
         from_branches = None if ctx.leaf is None else ctx.leaf.grad
         return (grad.new_zeros(ctx.shape) if from_branches is None else from_branches).to(ctx.dtype), None
+
+
+def _may_be_trained(states: Tensor) -> bool:
+    """A frozen layer is spared its backward. The first pass of a reentrant checkpoint cannot tell which are."""
+    return states.requires_grad or not torch.is_grad_enabled()
 
 
 def _leaf(values: Tensor) -> Tensor:

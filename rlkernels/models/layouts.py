@@ -41,3 +41,7 @@ class Unsupported(Contradiction):
 
 class HeadChanged(Contradiction):
     """The model has done something else to its logits than when it was measured."""
+
+
+class DrewRandomNumbers(Contradiction):
+    """Sequences would have shared their noise."""

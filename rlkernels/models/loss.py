@@ -107,7 +107,7 @@ class BatchLoss:
         scores = in_batch([_scores(call) for call in calls], self._input_ids.shape)
         self._check_anchor(scores, self._mask)
         value, stats = self._of_whole_batch(scores)
-        loss = torch.stack([_terms(call) for call in calls]).sum()
+        loss = torch.stack([call.link + _terms(call) for call in calls]).sum()
         loss.detach().copy_(value)  # the parts give the gradient, and the whole gives the bits of `policy_loss`
         if self._balancing_loss is not None:
             outputs = routers.joined([call.routers for call in calls])

@@ -126,6 +126,32 @@ def eager_attention(causal_lm: Any) -> Iterator[None]:
         config._attn_implementation = own
 
 
+@contextmanager
+def without_cudnn_attention() -> Iterator[None]:
+    """It builds and keeps a plan for each shape, which takes up to a second."""
+    if not torch.backends.cuda.cudnn_sdp_enabled():  # the user or another thread has seen to it
+        yield
+        return
+    torch.backends.cuda.enable_cudnn_sdp(False)
+    try:
+        yield
+    finally:
+        torch.backends.cuda.enable_cudnn_sdp(True)
+
+
+@contextmanager
+def with_a_pad_token(config: Any) -> Iterator[None]:
+    """A classifier refuses several rows without one, which it needs only for an output that we do not read."""
+    if getattr(config, "pad_token_id", 0) is not None:
+        yield
+        return
+    config.pad_token_id = 0
+    try:
+        yield
+    finally:
+        config.pad_token_id = None
+
+
 def own_forward(module: nn.Module) -> Callable[..., Any]:
     return getattr(module, _forward_slot(module))
 

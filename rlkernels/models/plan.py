@@ -88,11 +88,14 @@ class Forest(NamedTuple):
             shared[1:] = np.minimum.reduceat(self.shared[: places[-1] + 1], places[:-1] + 1)
         return Forest(self.sequences[places], self.lengths[places], shared, self.needs_graph[places])
 
-    def sharing_outweighs(self, attention_slowdown: float) -> bool:
-        """Whether the tree is faster than an unshared row, although its attention takes so many times as long."""
-        lengths, shared = self.lengths.astype(float), self.shared.astype(float)
-        pairs, repeated_pairs = (lengths**2).sum() / 2, (shared**2).sum() / 2
-        return bool(shared.sum() * PAIRS_PER_TOKEN + pairs > (pairs - repeated_pairs) * attention_slowdown)
+    def without_slight_sharing(self, attention_slowdown: float) -> "Forest":
+        """Takes apart each tree that saves few tokens, and less time than its slower attention loses."""
+        roots = np.flatnonzero(self.shared == 0)
+        counts = self.lengths, self.shared, self.lengths**2 / 2, self.shared**2 / 2
+        tokens, saved, pairs, saved_pairs = (np.add.reduceat(each, roots) for each in counts)
+        is_slower = (pairs - saved_pairs) * attention_slowdown > pairs + saved * PAIRS_PER_TOKEN
+        is_slight = is_slower & (saved < _LARGEST_REPEATED_SHARE * (tokens - saved))
+        return self._replace(shared=self.shared * ~is_slight.repeat(np.diff(roots, append=len(self.shared))))
 
 
 def plan_rows(forest: Forest, budget: float, call_cost: int, may_hold: bool, in_step: bool = False) -> list[Call]:

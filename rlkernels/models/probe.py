@@ -12,7 +12,16 @@ import torch
 from torch import nn
 
 from rlkernels.models import attachments, head, trials, wrappers
-from rlkernels.models.layouts import NO_LIMIT, Contradiction, HeadChanged, Layout, Limit, Unsupported, lowest
+from rlkernels.models.layouts import (
+    NO_LIMIT,
+    Contradiction,
+    DrewRandomNumbers,
+    HeadChanged,
+    Layout,
+    Limit,
+    Unsupported,
+    lowest,
+)
 from rlkernels.models.ranks import Ranks
 from rlkernels.models.run import Runner, Setup
 from rlkernels.models.sharding import deepspeed
@@ -49,13 +58,13 @@ class Capabilities:
         must_be_quiet = layout >= Layout.SHARED and not runner.changed_gradients
         devices = wrappers.accelerators(model, runner.batch.device) if must_be_quiet else []
         random_state = wrappers.random_state(devices)
-        with attachments.watching(attachments.forward_hooks(model), self.altering_hooks):
+        with attachments.watching(attachments.forward_hooks(model), self.altering_hooks, layout == Layout.ALONE):
             yield
         if new := self.altering_hooks - before:
             if layout > Layout.ALONE or not runner.changed_gradients or new & attachments.hooks_on_logits(model):
                 raise Contradiction("a hook has begun to change what passes through it")
         elif must_be_quiet and wrappers.random_state(devices) != random_state:
-            raise Unsupported(_IS_RANDOM, Layout.PACKED)
+            raise DrewRandomNumbers(_IS_RANDOM)
 
 
 class Probe:
@@ -121,6 +130,8 @@ class Probe:
                         known.shortest_chunk, known.takes_varlen = sample.row.shortest_chunk, sample.row.takes_varlen
         except Unsupported as verdict:
             known.restrict(min(verdict.at_best, known.proved), str(verdict))
+        except DrewRandomNumbers:
+            return "random numbers were drawn during its trial"
         except Contradiction:
             pass  # by a hook, which is a limit for as long as it is attached
         except Exception as error:
@@ -159,7 +170,9 @@ class Probe:
         """`is_repeated` if the same batch has raised one of this kind before."""
         if isinstance(contradiction, Unsupported):
             known.restrict(contradiction.at_best, str(contradiction))
-            known.is_random |= str(contradiction) == _IS_RANDOM
+        elif isinstance(contradiction, DrewRandomNumbers) and is_repeated:  # once may have been another thread
+            known.restrict(Layout.PACKED, _IS_RANDOM)
+            known.is_random = True
         elif isinstance(contradiction, HeadChanged) and is_repeated:
             self._transforms[_head_key(model)] = "what it does to its logits depends on its input"
         elif isinstance(contradiction, HeadChanged):
@@ -173,6 +186,8 @@ def _attached(model: nn.Module, known: Capabilities) -> Limit:
             return Limit(Layout.ALONE, f"the hook {attachments.name_of(hook.function)} sees a whole row and changes it")
     if name := attachments.backward_hook(model):
         return Limit(Layout.ALONE, f"the backward hook {name} sees a whole row")
+    if name := attachments.foreign_code(model, only_trained=True):
+        return Limit(Layout.ALONE, f"{name} trains, and nothing can show that it will treat each token by itself")
     if known.is_random and (name := attachments.foreign_code(model)):
         return Limit(Layout.ALONE, f"it is random, so nothing can show that {name} treats each token by itself")
     if name := attachments.unproved_adapter(model):

@@ -138,14 +138,18 @@ class Readout(NamedTuple):
     # Where targets repeat, as in a shared turn, they have one row. These are the row of each target, and a target of
     # each row.
     repeats: tuple[Tensor, Tensor] | None = None
+    # Other calls run before its backward. A fused loss would hold a gradient of the head for each such call.
+    waits: bool = False
 
     def scores(self, token_ids: Tensor, options: ScoreOptions) -> TokenScores:
         token_ids, options = self._here(token_ids), options.mapped(self._here)
         if self.repeats is not None:
             row_of_target, target_of_row = self.repeats
-            if options.differ_by_token:
-                return Readout(self.values[row_of_target], self.head).scores(token_ids, options)
-            distinct = Readout(self.values, self.head).scores(token_ids[target_of_row], options)
+            by_token: list[Any] = list(filter(_is_per_token, options))
+            if not all(torch.equal(each[target_of_row][row_of_target], each) for each in by_token):
+                return Readout(self.of_each_target(), self.head).scores(token_ids, options)
+            of_rows = options.mapped(lambda each: each[target_of_row])
+            distinct = Readout(self.values, self.head).scores(token_ids[target_of_row], of_rows)
             return TokenScores._make(None if each is None else each[row_of_target] for each in distinct)
         keywords = options._asdict()
         if self.head is None:
@@ -159,7 +163,7 @@ class Readout(NamedTuple):
         token_ids, options, loss = self._here(token_ids), options.mapped(self._here), mapped(loss, self._here)
         if isinstance(loss.normalizer, Tensor) and not loss.normalizer.is_cpu:
             loss = loss._replace(normalizer=self._here(loss.normalizer))
-        if self.head is None or self.repeats is not None:
+        if self.head is None or self.repeats is not None or self.waits:
             scores = self.scores(token_ids, options)
             value = loss_of_scores(scores, token_ids, None, loss, options.backend).loss
             return value, detached(scores)

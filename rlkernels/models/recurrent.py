@@ -6,7 +6,7 @@ reaches them as one more keyword. A layer of any other kind leaks between sequen
 """
 
 import functools
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import Callable, Hashable
 from typing import Any
 
 import torch
@@ -40,18 +40,18 @@ class RecurrentRow:
     def convolve(self, layer: nn.Module, convolve: Callable[[Tensor], Tensor], inputs: Tensor, reach: int) -> Tensor:
         self._row.enter(layer, len(inputs))
         self._last_convolved = layer
-        entries = self._held_states((layer, "inputs"), [inputs])
+        entries = self._held_states((layer, "inputs"))
         output, exits = self._convolution(reach, inputs.device)(convolve, inputs, entries)
         return self._held.leave((layer, "inputs"), exits, output)
 
-    def scan(self, scan: Scan, inputs: list[Tensor], packs: bool, weights: Iterable[Tensor | None] = ()) -> Tensor:
-        """From `[1, N, ...]` to `[1, N, ...]`. The state depends on `weights` too."""
+    def scan(self, scan: Scan, inputs: list[Tensor], packs: bool) -> Tensor:
+        """From `[1, N, ...]` to `[1, N, ...]`."""
         layer, self._last_convolved, device = self._last_convolved, None, inputs[0].device
         n_tokens = len(self._row.positions)
         if layer is None or any(each.shape[:2] != (1, n_tokens) for each in inputs):
             raise Unsupported("its recurrent layers are of a kind that we do not know")
         longest = _LONGEST_SCAN_ON_A_CPU if device.type == "cpu" else n_tokens
-        entries = self._held_states((layer, "state"), [*inputs, *weights])
+        entries = self._held_states((layer, "state"))
         output, exits = self._scan(packs, longest, device)(scan, [each.squeeze(0) for each in inputs], entries)
         return self._held.leave((layer, "state"), exits, output)[None]
 
@@ -69,9 +69,8 @@ class RecurrentRow:
             self._takes_offsets[key] = finals is not None and len(finals) == 2
         return self._takes_offsets[key]
 
-    def _held_states(self, name: Hashable, sources: list[Tensor | None]) -> dict[int, Tensor]:
-        is_trained = any(source is not None and source.requires_grad for source in sources)
-        return {entry(position): self._held.at(position, name, is_trained) for position in self._entries}
+    def _held_states(self, name: Hashable) -> dict[int, Tensor]:
+        return {entry(position): self._held.by_position[position][name] for position in self._entries}
 
 
 def _convolution(
@@ -131,7 +130,7 @@ def _mamba2(
         result = own(states, dt, decay, b, c, **keywords | ours)
         return result if returns_final else (result, None)
 
-    return row.scan(scan, [states, dt, b, c], packs=False, weights=[decay, keywords.get("dt_bias")])
+    return row.scan(scan, [states, dt, b, c], packs=False)
 
 
 def _declined(*_: Any, **__: Any) -> None:

@@ -72,7 +72,7 @@ class Runner:
         self.lengths = batch.lengths_to_run(setup.layout < Layout.PACKED or setup.with_routers)
         self.work = Work(int(batch.lengths.sum()), 0, 0, 0)
         self.last_row: Row | None = None
-        self.changed_gradients = False
+        self.changed_gradients = self.holds_several_graphs = False
         self.before_forward: Callable[[Call], None] | None = None
         self._path = held.HeldPath(max((call.spans[0, 2] for call in calls if call.is_trunk), default=0))
         self._head_rows, self._router_rows = held.HeldRows(), held.HeldRows()
@@ -100,7 +100,7 @@ class Runner:
             if call.is_trunk and not paths and not (ranks.groups or replicas.is_replicated(model)):
                 return (link,)
             on_device = repeats and (to_device(repeats[0], rows.device), to_device(repeats[1], rows.device))
-            return link, *read(Readout(values, head, on_device), targets)
+            return link, *read(Readout(values, head, on_device, call.is_trunk or self.holds_several_graphs), targets)
 
         replication = nullcontext() if synchronised else replicas.unsynchronised(model)
         with (
@@ -214,7 +214,9 @@ class Runner:
     ) -> tuple[Tensor, Tensor]:
         """From the rows of `_in_call`, those at `places`, and the link."""
         if not call.is_trunk:
-            return held_rows.fill(rows, places, call.depth), rows.new_zeros((), dtype=torch.float32)
+            # Where only a vision tower trains, nothing else gives a call on text a backward.
+            link = rows.new_zeros((), dtype=torch.float32, requires_grad=call.with_graph)
+            return held_rows.fill(rows, places, call.depth), link
         link = held_rows.hold(call, for_branches, rows[len(places) :])
         return held_rows.fill(rows[: len(places)].clone(), places, call.depth), link
 

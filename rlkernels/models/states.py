@@ -45,6 +45,7 @@ def _last_states(model: nn.Module, inputs: dict[str, Any]) -> tuple[Tensor, Any]
     _this_thread.states = None
     try:
         with ExitStack() as stack:
+            stack.enter_context(patches.with_a_pad_token(inner.config.get_text_config()))
             for part in inner.modules():
                 if isinstance(part, transformers.PreTrainedModel) and part is not inner:
                     noting = functools.partial(_noting, patches.own_forward(part))

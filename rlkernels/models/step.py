@@ -17,6 +17,7 @@ Backward = Callable[[Tensor], object]
 
 def forward_all(runner: Runner, read: Read, kept: Callable[[Finished], Finished] = lambda call: call) -> list[Finished]:
     """For a caller who wants no backward, or will run it later."""
+    runner.holds_several_graphs = sum(call.with_graph for call in runner.calls) > 1
     return [
         kept(runner.forward(call, read, synchronised=call.with_graph and call is runner.calls[-1]))
         for call in runner.calls

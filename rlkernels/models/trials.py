@@ -156,9 +156,19 @@ class Sample:
         return logits
 
 
-def compare_real_sequence(setup: Setup, batch: Sequences, calls: list[Call], tolerance: float) -> None:
-    """Runs the sequence that the plan moves furthest in its place and alone. It needs `unasked`."""
-    sequence, in_place = _furthest_moved(calls, setup.layout, batch.further.images)
+def compare_real_batch(setup: Setup, batch: Sequences, calls: list[Call], tolerance: float) -> None:
+    """Compares the sequence that the plan moves furthest, and the longest. It needs `unasked`."""
+    paths = _paths(calls)
+    furthest = _furthest_moved(paths, setup.layout, batch.further.images)
+    longest = max(paths, key=lambda sequence: len(batch.token_ids[sequence]), default=None)
+    if furthest is not None and longest is not None and len(batch.token_ids[longest]) == len(batch.token_ids[furthest]):
+        longest = None
+    for sequence in (furthest, longest):
+        _compare(setup, batch, sequence, [] if sequence is None else paths[sequence], tolerance)
+
+
+def _compare(setup: Setup, batch: Sequences, sequence: int | None, in_place: list[Call], tolerance: float) -> None:
+    """Runs it in its place and alone. A rank without a sequence keeps the others company."""
     alone = [] if sequence is None else [Call.whole([sequence], batch.lengths, with_graph=False)]
     # The last source decides how much of a sequence runs, and the others cost only time and memory here.
     sources = [each[-1:] for each in batch.sources]
@@ -175,24 +185,28 @@ def compare_real_sequence(setup: Setup, batch: Sequences, calls: list[Call], tol
     _require(setup, agrees, f"on a real batch, {reason}", at_best)
 
 
-def _furthest_moved(calls: list[Call], layout: Layout, images: Images | None) -> tuple[int | None, list[Call]]:
-    """The sequence, and the calls that lead to it, without a graph. One with an image or a held trunk comes first."""
+def _paths(calls: list[Call]) -> dict[int, list[Call]]:
+    """For each sequence that ends in no trunk, the calls that lead to it, without a graph."""
     chain: list[Call] = []
-    candidates = []
+    paths: dict[int, list[Call]] = {}
     for call in calls:
-        chain[call.depth :] = [call._replace(with_graph=False)]
-        if call.is_trunk:
-            continue
+        chain = [*chain[: call.depth], call._replace(with_graph=False)]
+        paths |= dict.fromkeys(() if call.is_trunk else call.spans[:, 0].tolist(), chain)
+    return paths
+
+
+def _furthest_moved(paths: dict[int, list[Call]], layout: Layout, images: Images | None) -> int | None:
+    """One with an image or a held trunk comes first."""
+    ranks = {}
+    for call in {id(chain): chain[-1] for chain in paths.values()}.values():
         sequences, starts, ends = call.spans.T
         if layout == Layout.PADDED:
             distances = ends.max() - ends + np.arange(len(ends)) / len(ends)
         else:
             distances = np.abs((ends - starts).cumsum() - ends)
-        has_image = np.array([images is not None and bool(images.by_sequence[each]) for each in sequences])
-        index = np.lexsort((distances, has_image))[-1]
-        rank = has_image[index], call.depth > 0, distances[index], ends[index]
-        candidates.append((rank, int(sequences[index]), chain.copy()))
-    return max(candidates, key=lambda candidate: candidate[0])[1:] if candidates else (None, [])
+        for sequence, distance, end in zip(sequences.tolist(), distances.tolist(), ends.tolist(), strict=True):
+            ranks[sequence] = bool(images and images.by_sequence[sequence]), call.depth > 0, distance, end
+    return max(ranks, key=ranks.__getitem__, default=None)
 
 
 def _logits(runner: Runner, **overrides: Tensor) -> dict[int, Tensor]:

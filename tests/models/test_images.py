@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import rlkernels as rk
-from rlkernels.integrations.transformers import model_logprobs, model_policy_backward
+from rlkernels.integrations.transformers import model_logprobs, model_policy_backward, model_policy_loss
 from rlkernels.models import dispatch
 from tests.models.support import (
     IMAGE,
@@ -54,6 +54,22 @@ def test_a_step_under_a_budget(family, checkpointing, monkeypatch):
     assert work.tokens_with_gradient < work.tokens_run
     # The tokens of an image of Gemma 3 see each other in both directions.
     assert (work.tokens_run <= 1.1 * DISTINCT) == (family != "gemma3")
+
+
+@pytest.mark.parametrize(
+    ("family", "trained"), [("llava", "projector"), ("qwen2_5_vl", "visual"), ("qwen3_5", "visual")]
+)
+def test_text_passes_a_gradient_to_a_trunks_image_through_frozen_layers(family, trained, monkeypatch):
+    monkeypatch.setattr(dispatch, "_CPU_CALL_COST", 1)
+    model, pictures = MODELS[family](), Pictures(family)
+    for name, weight in model.named_parameters():
+        weight.requires_grad_(trained in name)
+    ids, real, mask = pictures.batch
+    expected = gradient(model, -(own_logprobs(model, pictures.batch, inputs_of=pictures.of_row).T @ ADVANTAGES).sum())
+    options = {"objective": rk.Reinforce(), "reduction": "token-sum"} | pictures.inputs
+    assert not gradient(model, model_policy_loss(model, ids, real, None, 0 * ADVANTAGES, mask, **options).loss).any()
+    model_policy_backward(model, ids, real, None, ADVANTAGES, mask, max_tokens=1, **options)
+    assert_near(accumulated(model), expected, 1e-4)
 
 
 def test_a_lora_and_an_image_that_ends_a_sequence():

@@ -108,3 +108,12 @@ def test_a_tree_deeper_than_pythons_stack():
     forest = Forest(np.arange(count), 2 * np.arange(count) + 4, 2 * np.arange(count), np.arange(count) % 2 == 0)
     calls = plan_rows(forest, 2 * count + 2, call_cost=0, may_hold=True)
     assert sum(call.n_tokens for call in calls) == 4 * count
+
+
+def test_on_a_gpu_only_a_tree_that_saves_little_is_taken_apart():
+    maths, long_prompt = [200] * 7, [16_000] * 7
+    shared, lengths = np.array([0, *maths, 0, *long_prompt]), np.array([8000] * 8 + [32_000] * 8)
+    forest = Forest(np.arange(16), lengths, shared, np.ones(16, bool))
+    assert forest.without_slight_sharing(2.0).shared.tolist() == [0] * 9 + long_prompt
+    assert forest.without_slight_sharing(1.0).shared.tolist() == shared.tolist()
+    assert not len(Forest._make(each[:0] for each in forest).without_slight_sharing(2.0).shared)

@@ -98,6 +98,60 @@ def test_hooks_that_are_random_or_act_in_the_backward():
     assert calls_made(model) == TREE
 
 
+def test_a_forward_hook_that_changes_a_gradient_is_refused_once():
+    def hook(_module, _inputs, states):
+        if states.requires_grad:
+            states.register_hook(lambda gradient: gradient / gradient.norm())
+
+    model = tiny_model()
+    model.model.norm.register_forward_hook(hook)
+    with pytest.raises(RuntimeError, match="the hook hook has changed the gradient of several sequences"):
+        assert_as_own_forward(model)
+    assert_as_own_forward(model)
+
+
+def test_an_adapter_of_the_users_own_that_starts_at_zero(said):
+    class Adapter(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.table = nn.Parameter(torch.zeros(64, 16))
+
+        def forward(self, states):
+            return states + self.table[: states.shape[1]]
+
+    model = tiny_model()
+    model.model.norm = nn.Sequential(model.model.norm, Adapter())
+    assert_as_own_forward(model)
+    assert "one sequence at a time: Adapter trains" in said()
+
+
+def test_the_longest_sequence_is_compared_too(said):
+    from transformers import AttentionInterface, AttentionMaskInterface
+
+    def forgetful(module, query, key, value, _mask, **keywords):
+        distance = torch.arange(query.shape[2])[:, None] - torch.arange(query.shape[2])
+        return AttentionInterface()["sdpa"](module, query, key, value, (distance >= 0) & (distance < 40), **keywords)
+
+    AttentionInterface.register("forgetful", forgetful)
+    AttentionMaskInterface.register("forgetful", AttentionMaskInterface()["sdpa"])
+    model = tiny_model(attn_implementation="forgetful")
+    assert_as_own_forward(model, padded([([2], list(range(5, 35)) * 3), ([3], [4] * 20)]))
+    assert "on a real batch" in said()
+
+
+def test_one_draw_by_another_thread_is_no_verdict():
+    model, draws = tiny_model(), []
+
+    def draw(*_):
+        if draws:
+            torch.rand(draws.pop())
+
+    model.model.norm.register_forward_pre_hook(draw)
+    assert calls_made(model) == TREE
+    draws.append(1)
+    assert calls_made(model) == TREE
+
+
 def test_random_code_of_the_users_own(said):
     model = tiny_model()
     change_states(model, lambda states: nn.functional.dropout(states, 1 / states.shape[1], model.training))

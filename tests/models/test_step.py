@@ -10,7 +10,7 @@ from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import apply_ac
 
 import rlkernels as rk
 from rlkernels.integrations.transformers import model_logprobs, model_policy_backward, model_policy_loss
-from rlkernels.models import dispatch
+from rlkernels.models import dispatch, readout
 from rlkernels.models.api import backward_of_batch
 from tests.models.support import (
     EXPERTS,
@@ -230,6 +230,43 @@ def test_the_routers_loss_is_the_mean_of_each_sequences_own():
     assert_near(accumulated(model), expected_gradient)
     assert_near(result.loss, expected + 0.5 * routers)
     assert result.work.tokens_run < result.work.tokens_given / 2
+
+
+def test_only_a_call_whose_backward_comes_next_takes_the_heads_gradient_in_its_forward(monkeypatch):
+    fused, own = [], readout.linear_policy_loss
+
+    def counting(hidden, **options):
+        fused.extend([len(hidden)] * hidden.requires_grad)
+        return own(hidden, **options)
+
+    monkeypatch.setattr(readout, "linear_policy_loss", counting)
+    batch = padded([([5], [6] * count) for count in (200, 3)])
+    arguments = batch.input_ids, batch.attention_mask, None, torch.ones(2), batch.mask
+    model_policy_loss(tiny_model(**UNKNOWN_RECURRENCE), *arguments, objective=rk.Reinforce())
+    assert not fused
+    turns = padded([(PROMPT[:9], PROMPT[9:]), (PROMPT, [22] * 5), (PROMPT, [23] * 5)])
+    step_of(tiny_model(), turns, None, torch.ones(3), objective=rk.Reinforce())
+    assert fused == [5, 5]
+
+
+def test_a_scored_shared_turn_meets_the_head_once(monkeypatch):
+    rows, own = [], readout.linear_logprobs
+    monkeypatch.setattr(
+        readout, "linear_logprobs", lambda hidden, **rest: rows.append(len(hidden)) or own(hidden, **rest)
+    )
+    model, batch = tiny_model(), padded([([1], [*PROMPT, last]) for last in range(30, 38)])
+    for temperature in (torch.full((8, 1), 0.7), torch.linspace(0.5, 2, 8)[:, None]):
+        expected = own_logprobs(model, batch, temperature=temperature[..., None])
+        assert_near(model_logprobs(model, *batch, temperature=temperature).logprobs, expected)
+    assert rows == [20 + 8, 8 * 21]
+
+
+def test_cudnn_is_kept_from_a_step_and_its_backward():
+    model, seen = tiny_model(**UNKNOWN_RECURRENCE), set()
+    model.lm_head.weight.register_hook(lambda _: seen.add(torch.backends.cuda.cudnn_sdp_enabled()))
+    step_of(model, GROUP, None, ADVANTAGES, objective=rk.Reinforce())
+    assert seen == {False}
+    assert torch.backends.cuda.cudnn_sdp_enabled()
 
 
 def test_a_hosts_own_loss(model):
