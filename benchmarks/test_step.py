@@ -38,6 +38,8 @@ CASES = {
     "Long prompt": Workload(workloads.long_prompt),
     "Agent": Workload(workloads.agent),
     DEEP_AGENT: Workload(partial(workloads.agent, turns=24)),
+    "Hybrid, a prompt of 1,024": Workload(partial(workloads.long_prompt, prompt=1024), workloads.hybrid_model),
+    **{f"Hybrid, {name.lower()}": Workload(each, workloads.hybrid_model) for name, each in workloads.WORKLOADS.items()},
     "Real tool calls": Workload(
         tool_calls.tool_calls, partial(workloads.dense_model, vocab_size=tool_calls.VOCAB_SIZE)
     ),
@@ -50,11 +52,13 @@ SECTION = Section(
     512 wide. Maths has two groups of 8, a prompt of 96 and completions of 128 to 2,048. The long prompt has 3,072
     tokens and 8 answers of 32 to 256. The agent has a context of 1,024 and 4 rollouts of 4 turns, one sample a turn.
     The real tool calls are the first two multi-turn conversations of the Berkeley Function Calling Leaderboard (Gorilla
-    team, UC Berkeley, Apache-2.0), through Qwen3's chat template.
+    team, UC Berkeley, Apache-2.0), through Qwen3's chat template. The hybrid is four layers of Qwen3.5 of the same
+    width, three of them with a gated delta rule.
     """,
     order=5,
     headlines=[
-        Headline([label], label, {ALONE: ALONE}) for label in ("Maths", "Long prompt", "Agent", "Real tool calls")
+        Headline([label], label, {ALONE: ALONE})
+        for label in ("Maths", "Long prompt", "Agent", "Real tool calls", "Hybrid, a prompt of 1,024")
     ],
 )
 TINY = {"hidden_size": 32, "intermediate_size": 32, "head_dim": 8}
@@ -102,7 +106,7 @@ def bare_products(model, score_all, batch, _max_tokens):
     tokens, pairs, scored = counted(slice(None) if score_all else with_gradient) + 2 * counted(with_gradient)
     config, square = model.config, model.model.layers[0].mlp.up_proj.weight.detach()
     per_token = sum(weight.numel() for weight in model.model.layers.parameters() if weight.dim() == 2)
-    per_pair = 2 * config.num_hidden_layers * config.num_attention_heads * config.head_dim
+    per_pair = 2 * config.layer_types.count("full_attention") * config.num_attention_heads * config.head_dim
     n_products = tokens * per_token + pairs * per_pair + scored * model.lm_head.weight.numel()
     rows, out = square.new_ones(_FLOOR_ROWS, square.shape[1]), square.new_empty(_FLOOR_ROWS, len(square))
     for _ in range(round(n_products / (_FLOOR_ROWS * square.numel()))):
