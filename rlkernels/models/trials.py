@@ -1,8 +1,9 @@
 """Compares layouts with the model's own forward: on a few made-up tokens, and on a sequence of the real batch."""
 
+import functools
 import math
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
@@ -23,8 +24,9 @@ from rlkernels.models.run import Runner, Setup
 _LONG, _SHORT, _STRANGER = range(3)
 _LENGTHS, _FORK = (13, 10, 3), 3
 _COMPARED_IDS, _COMPARED_POSITIONS = 64, 256
-# Of the relative error of the logits. A deep model in half precision has under 3 roundings, and float32 has its sums.
+# Of the relative error of the logits. Deep attention in half precision has under 3 roundings, and float32 has its sums.
 _ROUNDINGS, _LEAST_TOLERANCE = 5, 1e-4
+_MOST_ROUNDINGS = 15  # of a model that is seen to amplify its own
 # Rounding may send a token to another expert, so the worst positions are left out of the mean.
 _COUNTED_IN_HALF, _COUNTED_IN_FLOAT32 = 0.9, 0.98
 _BANNED_LOGIT = -1e4
@@ -82,7 +84,7 @@ class Sample:
         before, hooks = wrappers.random_state(devices), []
         try:
             hooks += [module.register_forward_hook(note_precision) for module in model.modules()]
-            own = self._run(Layout.ALONE, [self._whole(Layout.ALONE, _SHORT)])
+            own = self._alone(_SHORT)
         finally:
             for hook in hooks:
                 hook.remove()
@@ -92,26 +94,21 @@ class Sample:
 
     def try_layout(self, layout: Layout, tolerance: float) -> None:
         """Raises `Unsupported` on every rank if it is not exact on one."""
-        for sequence in {_LONG, _SHORT} - self._own.keys():
-            self._own |= self._run(Layout.ALONE, [self._whole(Layout.ALONE, sequence)])
+        self._own |= self._alone(*{_LONG, _SHORT} - self._own.keys())
         if layout == Layout.PADDED:
             logits = self._run(layout, [self._whole(layout, _LONG, _SHORT)])
         elif layout == Layout.PACKED:
             logits = self._packed(tolerance)
         else:
             logits = self._run(layout, self._sharing(layout))
-        agrees = all(_agree(logits[sequence], own, tolerance) for sequence, own in self._own.items())
+        agrees = _agree(self._setup, logits, self._own, lambda: self._alone(_LONG, _SHORT), tolerance)
         _require(self._setup, agrees, *_MISMATCH[layout])
 
     def _packed(self, tolerance: float) -> dict[int, Tensor]:
         """A tolerance that suits half precision would let a small leak pass, so these two tests are exact."""
-        call, thread = self._whole(Layout.PACKED, _STRANGER, _LONG, _SHORT), threading.get_ident()
-
-        def poison(_module: nn.Module, _inputs: Any, embeddings: Tensor) -> None:
-            if threading.get_ident() == thread:  # any path from one sequence to another carries a NaN along
-                embeddings[:, : call.spans[0, 2]] = torch.nan
-
-        with wrappers.causal_lm(self._setup.model).get_input_embeddings().register_forward_hook(poison):
+        call = self._whole(Layout.PACKED, _STRANGER, _LONG, _SHORT)
+        # Any path from one sequence to another carries a NaN along.
+        with _changed_embeddings(self._setup, lambda embeddings: embeddings[:, : call.spans[0, 2]].fill_(torch.nan)):
             logits = self._run(Layout.PACKED, [call])
             is_sealed = not (logits[_LONG].isnan().any() or logits[_SHORT].isnan().any())
             _require(self._setup, is_sealed, "it mixes tokens outside attention, in a way that we do not know")
@@ -146,6 +143,9 @@ class Sample:
         trunk = Call(np.array([[_LONG, 0, _FORK]]), False, continued=np.array([_LONG, _SHORT]))
         return [trunk, Call(np.stack([long, short]), False, depth=1)]
 
+    def _alone(self, *sequences: int) -> dict[int, Tensor]:
+        return self._run(Layout.ALONE, [self._whole(Layout.ALONE, sequence) for sequence in sequences])
+
     def _whole(self, layout: Layout, *sequences: int) -> Call:
         return Call.whole(sequences, self._batch.lengths_to_run(layout < Layout.PACKED), with_graph=False)
 
@@ -175,12 +175,14 @@ def _compare(setup: Setup, batch: Sequences, sequence: int | None, in_place: lis
     if sequence is not None:
         scored = batch.sources[sequence]
         sources[sequence] = scored[:: -max(1, -(-len(scored) // _COMPARED_POSITIONS))][::-1]
-    logits = []
-    for layout, chosen in ((setup.layout, in_place), (Layout.ALONE, alone)):
+
+    def run(layout: Layout, chosen: list[Call]) -> dict[int, Tensor]:
         slots = merge(setup.ranks.gather([Outline.of(call) for call in chosen]))
         runner = Runner(setup._replace(layout=layout), batch._replace(sources=sources), in_step(chosen, slots))
-        logits.append(_logits(runner))
-    agrees = sequence is None or _agree(logits[0][sequence], logits[1][sequence], tolerance)
+        return _logits(runner)
+
+    run_alone = functools.partial(run, Layout.ALONE, alone)
+    agrees = _agree(setup, run(setup.layout, in_place), run_alone(), run_alone, tolerance)
     reason, at_best = _MISMATCH[min(setup.layout, Layout.PACKED)]
     _require(setup, agrees, f"on a real batch, {reason}", at_best)
 
@@ -220,18 +222,55 @@ def _logits(runner: Runner, **overrides: Tensor) -> dict[int, Tensor]:
     return by_sequence
 
 
-def _agree(logits: Tensor, own: Tensor, tolerance: float) -> bool:
+@contextmanager
+def _changed_embeddings(setup: Setup, change: Callable[[Tensor], object]) -> Iterator[None]:
+    """`change` works in place, and only on this thread's calls."""
+    thread = threading.get_ident()
+
+    def hook(_module: nn.Module, _inputs: Any, embeddings: Tensor) -> None:
+        if threading.get_ident() == thread:
+            change(embeddings)
+
+    with wrappers.causal_lm(setup.model).get_input_embeddings().register_forward_hook(hook):
+        yield
+
+
+def _agree(
+    setup: Setup,
+    logits: dict[int, Tensor],
+    own: dict[int, Tensor],
+    run_alone: Callable[[], dict[int, Tensor]],
+    tolerance: float,
+) -> bool:
+    """A deep delta rule amplifies rounding, so a layout may move the logits as far as one rounding of the input."""
+    is_half, rounding = tolerance > _LEAST_TOLERANCE, tolerance / _ROUNDINGS
+
+    def error_of(others: dict[int, Tensor]) -> float:
+        return max((_error(others[sequence], own[sequence], is_half) for sequence in own), default=0.0)
+
+    def nudge(embeddings: Tensor) -> None:
+        embeddings[..., 0::2] *= 1 + rounding
+        embeddings[..., 1::2] *= 1 - rounding
+
+    error = error_of(logits)
+    if setup.ranks.any(is_half and tolerance < error <= _MOST_ROUNDINGS * rounding):
+        with _changed_embeddings(setup, nudge):
+            tolerance = min(max(tolerance, error_of(run_alone())), _MOST_ROUNDINGS * rounding)
+    return error <= tolerance
+
+
+def _error(logits: Tensor, own: Tensor, is_half: bool) -> float:
     # What is not a number in the model's own forward says nothing about a layout.
     rows, allowed = ~own.isnan().any(1), ~(own <= _BANNED_LOGIT).any(0)
     logits, own = (x[rows][:, allowed] for x in (logits, own))
     if not own.numel():
-        return True
+        return 0.0
     # A softmax ignores a common offset, which therefore counts only by its own rounding.
     errors = (logits - own).std(1, correction=0)
     size = own.std(1, correction=0).mean() + own.mean(1).abs().mean() / (2 * _ROUNDINGS)
-    share = _COUNTED_IN_FLOAT32 if tolerance == _LEAST_TOLERANCE else _COUNTED_IN_HALF
+    share = _COUNTED_IN_HALF if is_half else _COUNTED_IN_FLOAT32
     counted = errors.sort().values[: math.ceil(share * len(errors))]
-    return bool(errors.isfinite().all() and counted.mean() <= tolerance * size)
+    return float((counted.mean() / size).nan_to_num(0.0, math.inf)) if errors.isfinite().all() else math.inf
 
 
 def _require(setup: Setup, holds: bool, reason: str, at_best: Layout = Layout.PADDED) -> None:

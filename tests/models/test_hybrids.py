@@ -20,6 +20,7 @@ from tests.models.support import (
     assert_as_own_forward,
     assert_near,
     calls_made,
+    change_states,
     own_logprobs,
     padded,
     random_tree,
@@ -241,3 +242,13 @@ def test_a_layer_that_drops_the_forwards_keywords_stays_padded(kind, said):
     layer.forward = lambda hidden_states, attention_mask, **_: own(hidden_states, attention_mask=attention_mask)
     assert_as_own_forward(model)
     assert "padded batch: it mixes tokens outside attention" in said()
+
+
+@pytest.mark.parametrize("keeps_state", [True, False])
+def test_amplified_rounding_in_half_precision_is_told_from_a_fault(with_delta_rule, keeps_state):
+    def kernel(plain, *inputs, initial_state=None, **keywords):
+        return plain(*inputs, initial_state=initial_state if keeps_state else None, **keywords)
+
+    model = with_delta_rule(kernel).bfloat16()
+    change_states(model, lambda states: (28 * states.float()).sin().bfloat16())  # as dozens of layers would
+    assert (calls_made(model) == TREE) == keeps_state
