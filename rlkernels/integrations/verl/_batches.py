@@ -104,11 +104,12 @@ def distils_top_k(data: Any) -> bool:
 
 def has_further_inputs(data: Any) -> bool:
     """Whether verl hands the model anything that the tokens do not imply, such as images."""
-    positions, offsets = data["position_ids"], data["input_ids"].offsets()
-    if positions.dim() > 2 or any(tensordict_utils.get(data, "multi_modal_inputs", [])):
+    positions, offsets = data["position_ids"].values(), data["input_ids"].offsets()
+    if any(tensordict_utils.get(data, "multi_modal_inputs", [])):
         return True
     counted = torch.arange(int(offsets[-1]), device=offsets.device) - offsets[:-1].repeat_interleave(offsets.diff())
-    return not torch.equal(positions.values().long(), counted)
+    # Multimodal positions have several axes, on each of which text is counted.
+    return positions.shape[-1] != len(counted) or bool((positions != counted).any())
 
 
 def _among_tokens(data: Any, name: str, input_ids: Tensor) -> Tensor:

@@ -14,17 +14,19 @@ from verl.trainer.distillation import losses as distillation_losses
 from verl.utils import ulysses
 from verl.utils.device import get_device_id, get_device_name
 from verl.utils.tensordict_utils import assign_non_tensor, get_non_tensor_data
-from verl.workers.engine.fsdp import FSDPEngineWithLMHead
+from verl.workers.engine.fsdp import FSDPEngineWithLMHead, transformer_impl
 from verl.workers.utils.losses import ppo_loss
 from verl.workers.utils.padding import no_padding_2_padding
 
 from rlkernels.integrations.verl import _batches
 from rlkernels.integrations.verl._batches import Scores, Sequences, padded
 from rlkernels.integrations.verl._losses import counterpart
+from rlkernels.integrations.verl._patches import Swap
 from rlkernels.integrations.verl._step import WholeStep
 from rlkernels.models.api import (
     Work,
     depends_on_tokens_alone,
+    has_recurrent_layers,
     needs_backward,
     reason_against_packing,
     reason_against_sharing,
@@ -101,6 +103,17 @@ class FusedEngine(FSDPEngineWithLMHead):
             rank, world_size = self.get_data_parallel_rank(), self.get_data_parallel_size()
             self._recorder = RunRecorder(record_dir, rank=rank, world_size=world_size)
 
+    def _build_module(self) -> Any:
+        stock, model_type = transformer_impl.apply_monkey_patch, self.model_config.hf_config.model_type
+
+        def apply_monkey_patch(model: Any, **options: Any) -> None:
+            if model_type not in REWRITTEN_FAMILIES or _is_rewritten(model, model_type):
+                stock(model=model, **options)
+
+        with Swap() as swap:
+            swap.replace(transformer_impl, "apply_monkey_patch", apply_monkey_patch)
+            return super()._build_module()
+
     def forward_backward_batch(self, data: Any, loss_function: LossFunction | None, forward_only: bool = False) -> Any:
         loss, data = _ActorLoss(loss_function), data.copy()
         if get_non_tensor_data(data, "calculate_sum_pi_squared", False):
@@ -143,7 +156,8 @@ class FusedEngine(FSDPEngineWithLMHead):
             return self._run_in_one_pass(data, loss, forward_only)
 
         with self._autocast():
-            is_packable = reason_against_packing(self.module, _device(), longest) is None
+            in_hosts_row = bool(has_further_inputs)
+            is_packable = reason_against_packing(self.module, _device(), longest, in_hosts_row) is None
             # verl cuts its micro-batches for a row without padding.
             outgrows_micro_batch = _batches.removes_padding(data) and not is_packable
             can_share = is_packable and reason_against_sharing(self.module, _device()) is None
@@ -159,12 +173,12 @@ class FusedEngine(FSDPEngineWithLMHead):
                     "which rollouts share a micro-batch; turn off use_dynamic_bsz"
                 )
             assign_non_tensor(data, use_dynamic_bsz=False, micro_batch_size_per_gpu=1)
-        takes_row = bool(has_further_inputs) and _batches.removes_padding(data) and is_packable
+        takes_row = in_hosts_row and _batches.removes_padding(data) and is_packable
         return self._run_micro_batches(data, loss, forward_only, keeps_verls_layout=takes_row)
 
     def _needs_verls_layout(self, data: Any) -> bool:
         model_type = self.model_config.hf_config.model_type
-        if model_type in REWRITTEN_FAMILIES:
+        if _is_rewritten(self.module, model_type):
             return True
         if not (_batches.removes_padding(data) and (self.use_ulysses_sp or self.pad_to_length)):
             return False
@@ -326,6 +340,11 @@ class FusedEngine(FSDPEngineWithLMHead):
 
     def _backward(self, loss: Tensor) -> None:
         (loss if self.scaler is None else self.scaler.scale(loss)).backward()
+
+
+def _is_rewritten(model: Any, model_type: str) -> bool:
+    """verl's rewrite of Qwen3.5 cannot run on a Transformers in which we can share its prefixes, so we leave it out."""
+    return model_type in REWRITTEN_FAMILIES and not has_recurrent_layers(model)
 
 
 def _refuse_settings(model_config: Any, engine_config: Any) -> None:

@@ -58,6 +58,12 @@ def test_each_distinct_token_runs_once_and_zero_advantages_get_no_graph(algorith
     assert work(algorithm=algorithm, size=size) == [(GROUP, 3 * GROUP)]
 
 
+def test_so_it_is_in_a_hybrid_model():
+    heads = {f"linear_{name}": 4 for name in ("num_key_heads", "num_value_heads", "key_head_dim", "value_head_dim")}
+    model = saved_model("qwen3_5_text", num_hidden_layers=2, full_attention_interval=2, **heads)
+    assert work(model=model, size=2, gradient_checkpointing=True) == [(GROUP, 3 * GROUP)]
+
+
 @pytest.mark.parametrize("config", [{"loss_type": "bnpo"}, {"off_policy_mask_threshold": 1.0}, {"loss_type": "vespo"}])
 def test_so_it_is_with_any_loss(config):
     assert work(size=2, **config) == [(GROUP, 3 * GROUP)]

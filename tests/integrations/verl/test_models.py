@@ -8,9 +8,20 @@ import torch
 from verl.models.transformers import monkey_patch
 
 from rlkernels.integrations.verl import _engine
-from tests.integrations.verl.updates import PROMPT_WIDTH, actor, assert_same_update, infer, pair, rollouts
-from tests.integrations.verl.worker import PACKED, PADDED, on_the_cpu, padded_fields
-from tests.models.support import CONVOLUTIONAL, EXPERTS, IMAGE, Batch, own_logprobs, padded, tiny_llava, tiny_model
+from tests.integrations.verl.updates import PROMPT_WIDTH, actor, assert_same_update, infer, pair, rollouts, update
+from tests.integrations.verl.worker import PACKED, PADDED, as_legacy_sends, on_the_cpu, padded_fields
+from tests.models import vision
+from tests.models.support import (
+    CONVOLUTIONAL,
+    EXPERTS,
+    IMAGE,
+    UNKNOWN_RECURRENCE,
+    Batch,
+    own_logprobs,
+    padded,
+    tiny_llava,
+    tiny_model,
+)
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning", "ignore::FutureWarning")
 LAYOUTS = pytest.mark.parametrize("layout", [PADDED, PACKED], ids=["padded", "padding-free"])
@@ -25,6 +36,7 @@ DELTA_RULE = {
 }
 UNPACKABLE = {
     "LFM2": lambda: tiny_model(**CONVOLUTIONAL),
+    "Jamba": lambda: tiny_model(**UNKNOWN_RECURRENCE),
     "Qwen3-Next": lambda: tiny_model(**DELTA_RULE),
     "Llava on LFM2": lambda: tiny_llava("lfm2", layer_types=CONVOLUTIONAL["layer_types"]),
 }
@@ -53,7 +65,7 @@ def with_an_image(n_tokens):
 
 
 @pytest.mark.parametrize("name", UNPACKABLE)
-def test_a_model_that_cannot_be_packed_gives_each_sequence_its_own_result(name, tmp_path):
+def test_a_model_that_verl_cannot_pack_gives_each_sequence_its_own_result(name, tmp_path):
     model, fields = UNPACKABLE[name](), rollouts()
     model.save_pretrained(tmp_path)
     mask = torch.nn.functional.pad(fields["response_mask"], (PROMPT_WIDTH, 0))
@@ -62,6 +74,38 @@ def test_a_model_that_cannot_be_packed_gives_each_sequence_its_own_result(name, 
     torch.testing.assert_close(infer(fused, fields, temperature=1.0)[0], expected)
     # verl's own padding-free row leaks on these models, so the update is compared with that of its padded batch.
     assert_same_update(actor(tmp_path, False, "dppo_tv", model=PADDED, strategy="fsdp"), fused, fields)
+
+
+def test_qwen3_5_shares_prefixes_on_text_and_still_sees_images(tmp_path):
+    model, fields = vision.MODELS["qwen3_5"](), rollouts()
+    model.save_pretrained(tmp_path)
+    fields["input_ids"] %= IMAGE
+    fields["input_ids"][1], fields["attention_mask"][1] = fields["input_ids"][0], fields["attention_mask"][0]
+    fields["response_mask"][1], fields["position_ids"][1] = fields["response_mask"][0], fields["position_ids"][0]
+    fields["position_ids"] = fields["position_ids"][:, None].repeat(1, 4, 1)
+    mask = torch.nn.functional.pad(fields["response_mask"], (PROMPT_WIDTH, 0))
+    expected = own_logprobs(model, Batch(fields["input_ids"], fields["attention_mask"], mask))[:, PROMPT_WIDTH:]
+    fused = actor(tmp_path, True, model=PACKED, strategy="fsdp")
+    torch.testing.assert_close(infer(fused, fields, as_legacy_sends, temperature=1.0)[0], expected)
+
+    pictures = vision.Pictures("qwen3_5", [([2, "a"], [4, 7, 9]), ([3, 5], [4, 7]), ([3, 5], [8])])
+    with_image, image = with_an_image(4), pictures.of_row(0, slice(None))
+    positions, _ = model.model.get_rope_index(
+        pictures.batch.input_ids,
+        attention_mask=pictures.batch.attention_mask,
+        mm_token_type_ids=pictures.inputs["mm_token_type_ids"],
+        image_grid_thw=image["image_grid_thw"],
+    )
+    with_image["position_ids"] = torch.cat([with_image["position_ids"][None], positions]).transpose(0, 1)
+    images = [{name: image[name] for name in ("pixel_values", "image_grid_thw")}, {}, None]
+    expected = own_logprobs(model, pictures.batch, inputs_of=pictures.of_row)[:, 5:]
+    of_three = actor(tmp_path, True, model=PACKED, strategy="fsdp", micro_batch_size=3)
+    actual = infer(of_three, with_image, as_legacy_sends, temperature=1.0, multi_modal_inputs=images)[0]
+    torch.testing.assert_close(actual, expected)
+
+    metrics = update(fused, fields, as_legacy_sends)
+    assert metrics["grad_norm"] > 0
+    assert metrics["work/tokens_run"] <= metrics["work/tokens_given"] - fields["attention_mask"][1].sum()
 
 
 def test_a_setting_that_needs_a_packed_row_is_refused_on_such_a_model(tmp_path):

@@ -23,7 +23,7 @@ from tests.integrations.verl.updates import (
     weights,
 )
 from tests.integrations.verl.worker import PACKED, PADDED, as_legacy_sends, as_v1_sends, on_the_cpu
-from tests.models.support import CONVOLUTIONAL, tiny_model
+from tests.models.support import UNKNOWN_RECURRENCE, tiny_model
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning", "ignore::FutureWarning")
 DYNAMIC = {"use_dynamic_bsz": True, "max_token_len_per_gpu": 50, "infer_max_token_len_per_gpu": 50}
@@ -149,7 +149,7 @@ LONG_ROPE = {
 }
 
 
-@pytest.mark.parametrize("config", [LONG_ROPE, CONVOLUTIONAL], ids=["LongRoPE", "LFM2"])
+@pytest.mark.parametrize("config", [LONG_ROPE, UNKNOWN_RECURRENCE], ids=["LongRoPE", "Jamba"])
 @pytest.mark.parametrize(
     ("loss_mode", "stretch"), [("dppo_tv", 1), ("geo_mean", 1), ("dppo_tv", 2)], ids=["sum", "no sum", "further inputs"]
 )
