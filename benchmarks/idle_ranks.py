@@ -14,9 +14,9 @@ from collections.abc import Callable
 import numpy as np
 import torch
 
-from rlkernels.models import lockstep
-from rlkernels.models.deal import deal, deal_in_rounds
 from rlkernels.models.dispatch import cost_of_a_call
+from rlkernels.models.distributed import lockstep
+from rlkernels.models.distributed.deal import deal, deal_in_rounds
 from rlkernels.models.plan import BACKWARD_COST, Call, Forest, forward_cost, plan_rows
 
 RANKS = 8, 32, 64, 256

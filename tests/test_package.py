@@ -46,7 +46,7 @@ def test_imports_run_one_way():
 def test_importing_and_using_the_cpu_loads_nothing_optional():
     program = f"""
 import sys, torch, rlkernels as rk
-assert not rk.objectives.tracer.trace.cache_info().misses, "the import traced an objective"
+assert not rk.objectives.tracer._LATEST, "the import traced an objective"
 x = torch.zeros(3, requires_grad=True)
 rk.policy_loss(x, x, x, objective=rk.DPPO()).loss.backward()
 print([name for name in {OPTIONAL} if name in sys.modules])

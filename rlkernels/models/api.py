@@ -7,12 +7,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from rlkernels.models import dispatch, patches, pooled, wrappers
+from rlkernels.models import dispatch, patches, wrappers
 from rlkernels.models.dispatch import RunOptions
+from rlkernels.models.distributed import pooled
+from rlkernels.models.distributed.pool import Pool
 from rlkernels.models.divergence import BatchDivergence
 from rlkernels.models.layouts import Layout, lowest
 from rlkernels.models.loss import BatchLoss, Step, needs_backward
-from rlkernels.models.pool import Pool
 from rlkernels.models.probe import Probe
 from rlkernels.models.readout import Readout, ScoreOptions
 from rlkernels.models.routers import balancing_loss

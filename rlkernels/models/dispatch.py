@@ -11,13 +11,15 @@ import torch
 from torch import nn
 
 from rlkernels._checks import check_flag, checked_count
-from rlkernels.models import attachments, lockstep, patches, replicas, rotary, trials, wrappers
+from rlkernels.models import attachments, patches, trials, wrappers
 from rlkernels.models.batch import Sequences
+from rlkernels.models.distributed import lockstep, replicas
+from rlkernels.models.distributed.ranks import Ranks
 from rlkernels.models.head import Reader
+from rlkernels.models.layers import rotary
 from rlkernels.models.layouts import NO_LIMIT, Contradiction, HeadChanged, Layout, Limit, lowest
 from rlkernels.models.plan import Call, Forest, plan_padded, plan_rows
 from rlkernels.models.probe import Capabilities, Probe
-from rlkernels.models.ranks import Ranks
 from rlkernels.models.run import Runner, Setup
 from rlkernels.models.states import StateReader
 from rlkernels.ops.tree.prefix_tree import sort_sequences

@@ -16,8 +16,9 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from rlkernels.models import patches, replicas, wrappers
+from rlkernels.models import patches, wrappers
 from rlkernels.models.batch import to_device
+from rlkernels.models.distributed import replicas
 from rlkernels.models.layouts import HeadChanged
 from rlkernels.ops.arguments import FLOAT_DTYPES, is_dtensor
 

@@ -8,8 +8,8 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from rlkernels.models import rotary
 from rlkernels.models.images import Images, joining_module
+from rlkernels.models.layers import rotary
 
 # Inputs about images, sound or an encoder, whose sizes may equal the batch's by chance.
 _NOT_PER_TOKEN = re.compile(r"pixel|feature|encoder|aspect_ratio|_(position_ids|sizes|shapes|thw|embeds)$")

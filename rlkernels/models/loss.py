@@ -12,8 +12,8 @@ from rlkernels._checks import check_flag, check_number
 from rlkernels.models import routers, step
 from rlkernels.models.batch import check_ids, check_per_token, to_device
 from rlkernels.models.dispatch import RunOptions, run_batch
+from rlkernels.models.distributed.ranks import Ranks
 from rlkernels.models.probe import Probe
-from rlkernels.models.ranks import Ranks
 from rlkernels.models.readout import Readout, ScoreOptions, Targets, detached, in_batch, mapped
 from rlkernels.models.run import Finished, Runner, Work
 from rlkernels.models.scoring import checked_batch, scores_of

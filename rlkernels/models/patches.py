@@ -20,8 +20,8 @@ import torch
 from torch import nn
 from transformers import modeling_utils
 
-from rlkernels.models import attention, recurrent
-from rlkernels.models.attention import RECURRENT_ROW, Row, RowMask
+from rlkernels.models.layers import attention, recurrent
+from rlkernels.models.layers.attention import RECURRENT_ROW, Row, RowMask
 from rlkernels.models.layouts import Unsupported
 from rlkernels.models.plan import Call
 

@@ -12,6 +12,8 @@ import torch
 from torch import nn
 
 from rlkernels.models import attachments, head, trials, wrappers
+from rlkernels.models.distributed.ranks import Ranks
+from rlkernels.models.distributed.sharding import deepspeed
 from rlkernels.models.layouts import (
     NO_LIMIT,
     Contradiction,
@@ -22,9 +24,7 @@ from rlkernels.models.layouts import (
     Unsupported,
     lowest,
 )
-from rlkernels.models.ranks import Ranks
 from rlkernels.models.run import Runner, Setup
-from rlkernels.models.sharding import deepspeed
 from rlkernels.models.states import StateReader
 
 _IS_RANDOM = "it draws random numbers, as dropout does"

@@ -8,14 +8,16 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from rlkernels.models import held, images, patches, replicas, rotary, routers, wrappers
-from rlkernels.models.attention import Row
+from rlkernels.models import images, patches, routers, wrappers
 from rlkernels.models.batch import Sequences, joined, to_device
+from rlkernels.models.distributed import replicas
+from rlkernels.models.distributed.ranks import Ranks
 from rlkernels.models.head import Head, Reader, rows_at
 from rlkernels.models.inputs import gathered
+from rlkernels.models.layers import held, rotary
+from rlkernels.models.layers.attention import Row
 from rlkernels.models.layouts import Layout
 from rlkernels.models.plan import Call
-from rlkernels.models.ranks import Ranks
 from rlkernels.models.readout import Readout, Targets
 from rlkernels.models.states import StateReader
 

@@ -9,11 +9,13 @@ import torch
 from torch import Tensor, nn
 
 from rlkernels.backends.vocab_interface import IGNORED_ID
-from rlkernels.models import held, replicas, routers, step, wrappers
+from rlkernels.models import routers, step, wrappers
 from rlkernels.models.batch import Sequences, check_ids, read_batch, to_device
 from rlkernels.models.dispatch import RunOptions, run_batch, run_outside_a_plan
+from rlkernels.models.distributed import replicas
 from rlkernels.models.head import Head, Reader, rows_at
 from rlkernels.models.inputs import FurtherInputs
+from rlkernels.models.layers import held
 from rlkernels.models.readout import Readout, ScoreOptions, Targets, detached, in_batch, spread
 from rlkernels.models.run import Finished, Read, Runner, Work
 from rlkernels.results import TokenScores

@@ -12,9 +12,10 @@ import torch
 import transformers
 from torch import Tensor, nn
 
-from rlkernels.models import attachments, patches, replicas, wrappers
+from rlkernels.models import attachments, patches, wrappers
+from rlkernels.models.distributed import replicas
+from rlkernels.models.distributed.sharding import sharding_of
 from rlkernels.models.head import Head, following, rows_at
-from rlkernels.models.sharding import sharding_of
 
 # A compiled model would be compiled anew for each call's own list.
 _this_thread = threading.local()

@@ -6,8 +6,8 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from rlkernels.models import replicas
 from rlkernels.models.dispatch import PARTIAL
+from rlkernels.models.distributed import replicas
 from rlkernels.models.layouts import Contradiction
 from rlkernels.models.plan import Call
 from rlkernels.models.run import Finished, Read, Runner

@@ -12,11 +12,11 @@ import torch
 from torch import Tensor, nn
 
 from rlkernels.models import patches, wrappers
-from rlkernels.models.attention import Row
 from rlkernels.models.batch import Sequences
+from rlkernels.models.distributed.lockstep import Outline, in_step, merge
 from rlkernels.models.images import Images
+from rlkernels.models.layers.attention import Row
 from rlkernels.models.layouts import Layout, Unsupported
-from rlkernels.models.lockstep import Outline, in_step, merge
 from rlkernels.models.plan import Call
 from rlkernels.models.run import Runner, Setup
 

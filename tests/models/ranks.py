@@ -24,8 +24,9 @@ from rlkernels.integrations.transformers import (
     model_policy_backward,
     model_policy_loss,
 )
-from rlkernels.models import dispatch, pool
+from rlkernels.models import dispatch
 from rlkernels.models.api import Pool
+from rlkernels.models.distributed import pool
 from tests.models import vision
 from tests.models.support import (
     DELTA_RULE,
@@ -283,7 +284,7 @@ def survives_a_broken_backward(wrap):
     model = wrap(inner)
     step(model, SCATTERED, pooled=True)
     with (
-        mock.patch("rlkernels.models.held._Join.backward", side_effect=torch.OutOfMemoryError("full")),
+        mock.patch("rlkernels.models.layers.held._Join.backward", side_effect=torch.OutOfMemoryError("full")),
         pytest.raises(torch.OutOfMemoryError),
     ):
         step(model, SCATTERED, pooled=True)

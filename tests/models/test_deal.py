@@ -7,7 +7,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from rlkernels.models.deal import deal, deal_in_rounds
+from rlkernels.models.distributed.deal import deal, deal_in_rounds
 from rlkernels.models.plan import PAIRS_PER_TOKEN, Forest, plan_rows
 from rlkernels.ops.tree.prefix_tree import sort_sequences
 

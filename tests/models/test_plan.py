@@ -5,7 +5,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from rlkernels.models.lockstep import Outline, in_step, merge
+from rlkernels.models.distributed.lockstep import Outline, in_step, merge
 from rlkernels.models.plan import Forest, plan_padded, plan_rows
 from rlkernels.ops.tree.prefix_tree import sort_sequences
 

@@ -8,8 +8,8 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
+from rlkernels.models.distributed.sharding import Sharding, sharding_of
 from rlkernels.models.layouts import Contradiction, Unsupported
-from rlkernels.models.sharding import Sharding, sharding_of
 from rlkernels.ops.distributed.collectives import Group, all_sum, exchange_device
 
 _Value = TypeVar("_Value")

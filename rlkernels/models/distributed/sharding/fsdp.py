@@ -10,7 +10,7 @@ import torch
 from torch import nn
 
 from rlkernels.models import wrappers
-from rlkernels.models.sharding.base import Sharding
+from rlkernels.models.distributed.sharding.base import Sharding
 from rlkernels.ops.arguments import is_dtensor
 from rlkernels.ops.distributed.collectives import Group
 

@@ -15,11 +15,11 @@ from torch import Tensor, nn
 
 from rlkernels.models import dispatch, wrappers
 from rlkernels.models.batch import Sequences, joined, read_batch
-from rlkernels.models.deal import Planner, deal, deal_in_rounds
-from rlkernels.models.exchange import Side, exchange, gather_checked
+from rlkernels.models.distributed.deal import Planner, deal, deal_in_rounds
+from rlkernels.models.distributed.exchange import Side, exchange, gather_checked
+from rlkernels.models.distributed.ranks import Ranks
 from rlkernels.models.layouts import Layout
 from rlkernels.models.plan import Forest, plan_padded, plan_rows
-from rlkernels.models.ranks import Ranks
 from rlkernels.ops.distributed import collectives
 from rlkernels.ops.tree.prefix_tree import sort_sequences
 

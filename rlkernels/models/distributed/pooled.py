@@ -13,9 +13,9 @@ from torch import Tensor, nn
 
 from rlkernels.backends.vocab_interface import IGNORED_ID
 from rlkernels.models.dispatch import RunOptions
-from rlkernels.models.exchange import gather_checked
+from rlkernels.models.distributed.exchange import gather_checked
+from rlkernels.models.distributed.pool import Pool
 from rlkernels.models.loss import BatchLoss, Share, Step
-from rlkernels.models.pool import Pool
 from rlkernels.models.readout import ScoreOptions
 from rlkernels.models.run import Work
 from rlkernels.models.scoring import checked_batch, scores_of

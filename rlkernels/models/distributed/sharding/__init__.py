@@ -9,9 +9,9 @@ import sys
 import torch.distributed as dist
 from torch import nn
 
-from rlkernels.models.sharding.base import Sharding
-from rlkernels.models.sharding.deepspeed import DeepSpeed
-from rlkernels.models.sharding.fsdp import FSDP1, FSDP2
+from rlkernels.models.distributed.sharding.base import Sharding
+from rlkernels.models.distributed.sharding.deepspeed import DeepSpeed
+from rlkernels.models.distributed.sharding.fsdp import FSDP1, FSDP2
 
 __all__ = ["Sharding", "sharding_of"]
 

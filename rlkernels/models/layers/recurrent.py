@@ -12,8 +12,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from rlkernels.models.attention import RECURRENT_ROW, Row
-from rlkernels.models.held import HeldStates
+from rlkernels.models.layers.attention import RECURRENT_ROW, Row
+from rlkernels.models.layers.held import HeldStates
 from rlkernels.models.layouts import Unsupported
 from rlkernels.ops.tree.recurrence import Offsets, Scan, TreeConvolution, TreeScan
 from rlkernels.ops.tree.segments import chains_of, entry

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from rlkernels.backends.tree_interface import LARGEST_HEAD
-from rlkernels.models.held import HeldPath
+from rlkernels.models.layers.held import HeldPath
 from rlkernels.models.layouts import Layout, Unsupported
 from rlkernels.ops.tree.prefix_tree import PrefixTree, tree_of_row
 from rlkernels.ops.tree.tree_attention import tree_attention

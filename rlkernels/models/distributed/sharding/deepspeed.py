@@ -9,7 +9,7 @@ from weakref import WeakKeyDictionary
 import torch
 from torch import Tensor, nn
 
-from rlkernels.models.sharding.base import Sharding
+from rlkernels.models.distributed.sharding.base import Sharding
 from rlkernels.ops.distributed.collectives import Group
 
 COUNTERS = "ds_grads_remaining", "applied_pre_backward_ref_cnt"  # on each module, of the backward hooks to come
