@@ -12,7 +12,7 @@ unexport PYTHONDONTWRITEBYTECODE
 export RLKERNELS_BUILD_CPP := 1
 
 .PHONY: demo lint test test-slow test-ops test-oldest test-newest test-oldest-hosts test-oldest-triton
-.PHONY: test-transformers-4 test-sanitizers test-clang test-aarch64 test-bfloat16 test-install bench gpu-report
+.PHONY: test-transformers-4 test-verl-pins test-sanitizers test-clang test-aarch64 test-bfloat16 test-install bench gpu-report
 
 demo: $(VENV)/.package
 	$(INSTALL) transformers
@@ -60,6 +60,13 @@ test-transformers-4: $(READY)
 	$(BIN)/pip install --quiet --no-deps --upgrade --target $(VENV)/transformers-4 \
 		transformers==4.51.3 tokenizers==0.21.4 huggingface-hub==0.36.2
 	PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 PYTHONPATH=$(abspath $(VENV))/transformers-4 $(BIN)/pytest tests/serving
+
+# verl pins a Transformers that TRL cannot use. Only there can it rewrite Qwen-VL and Qwen3.5.
+test-verl-pins: $(READY)
+	$(BIN)/pip install --quiet --no-deps --upgrade --target $(VENV)/verl-pins \
+		transformers==5.9.0 tokenizers==0.22.2 huggingface-hub==1.33.0 kernels==0.12.3
+	PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 PYTHONPATH=$(abspath $(VENV))/verl-pins $(BIN)/pytest tests/integrations/verl \
+		-k "not Jamba" $(ARGS)  # which would download a kernel
 
 # Each builds a copy of the checkout. On Debian, test-clang needs clang and libomp-dev, test-aarch64 needs
 # g++-aarch64-linux-gnu and qemu-user, and test-install needs git and 7 GB of disk.

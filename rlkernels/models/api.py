@@ -44,7 +44,6 @@ __all__ = [
     "can_be_divided",
     "depends_on_tokens_alone",
     "divergence_of_batch",
-    "has_recurrent_layers",
     "measure_head",
     "model_divergence",
     "model_hidden_states",
@@ -441,16 +440,11 @@ def backward_of_batch(
     return backward_of_scores(model, input_ids, batch, wanted, run, loss_of, backward, last_backward)
 
 
-def has_recurrent_layers(model: nn.Module) -> bool:
-    """Or convolutional ones, of a family whose functions we can make follow a row."""
-    return bool(patches.recurrent_families(wrappers.causal_lm(model)))
-
-
 def reason_against_packing(
     model: nn.Module, device: torch.device, longest: int = 0, in_hosts_row: bool = True
 ) -> str | None:
     """Why sequences of up to `longest` tokens would not each get their own result in one row, or None if they would."""
-    if in_hosts_row and has_recurrent_layers(model):
+    if in_hosts_row and patches.has_recurrent_layers(wrappers.causal_lm(model)):
         return "its recurrent or convolutional layers would run from one sequence into the next"
     tried = dispatch.best_layout(model, device, Layout.PACKED)
     layout, reason = lowest(tried, dispatch.limit_of_length(model, longest))

@@ -3,7 +3,8 @@
 For the rest of the process, the mask builder and the attention function of a model's `attn_implementation` are
 registered again, inside a wrapper. Under `eager`, which has no entry, the family's `eager_attention_forward` is
 wrapped. The model's setting stays as it is, so it holds for other threads and when a checkpointed layer runs again.
-The family's functions for recurrent and convolutional layers are wrapped in the same way.
+The family's functions for recurrent and convolutional layers are wrapped in the same way. Where each layer holds its
+own, the `forward` of its class is wrapped instead.
 
 For one call, the `forward` of the head or of a rotary embedding is replaced, and settings of modules are overridden.
 """
@@ -56,16 +57,28 @@ def outside_the_row() -> Iterator[None]:
 
 def recurrent_inputs(causal_lm: Any, row: Row, call: Call) -> dict[str, Any]:
     """The further keyword of a call on the row, which only a model with recurrent or convolutional layers gets."""
-    if not (families := recurrent_families(causal_lm)):
+    if not has_recurrent_layers(causal_lm):
         return {}
     with _registering:
-        for family, name in itertools.product(families, recurrent.ON_A_ROW):
+        for family, name in itertools.product(_recurrent_families(causal_lm), recurrent.ON_A_ROW):
             if name in family and not _is_wrapped(family[name]):
                 family[name] = functools.partial(recurrent.follow_row, name, family[name])
+        for kind in _layers_with_own_functions(causal_lm):
+            if not _is_wrapped(forward := vars(kind)["forward"]):
+                kind.forward = functools.partialmethod(recurrent.follow_row_in_layer, forward)
     return {RECURRENT_ROW: recurrent.RecurrentRow(row, row.path.recurrent_states(call))}
 
 
-def recurrent_families(causal_lm: Any) -> list[dict[str, Any]]:
+def has_recurrent_layers(causal_lm: Any) -> bool:
+    return bool(_recurrent_families(causal_lm) or _layers_with_own_functions(causal_lm))
+
+
+def _layers_with_own_functions(causal_lm: Any) -> set[Any]:
+    layers = (module for module in causal_lm.modules() if vars(module).keys() >= recurrent.FUNCTIONS_OF_A_LAYER)
+    return {type(layer) for layer in layers if "forward" in vars(type(layer))}
+
+
+def _recurrent_families(causal_lm: Any) -> list[dict[str, Any]]:
     """Every such layer that we know has a convolution. Some members of these families have none."""
     if not any(isinstance(module, nn.Conv1d) for module in causal_lm.modules()):
         return []
@@ -95,7 +108,12 @@ def _register(causal_lm: Any) -> None:
 
 
 def _is_wrapped(function: Callable[..., Any]) -> bool:
-    return getattr(function, "func", None) in (_build_mask, _attend, recurrent.follow_row)
+    return getattr(function, "func", None) in (
+        _build_mask,
+        _attend,
+        recurrent.follow_row,
+        recurrent.follow_row_in_layer,
+    )
 
 
 def _build_mask(build: Callable[..., Any], *args: Any, **request: Any) -> Any:

@@ -64,7 +64,7 @@ class Pictures:
         self._by_row = [["abc".index(x) for x in (*prompt, *rest) if isinstance(x, str)] for prompt, rest in rollouts]
         shape, generator = (16, 24) if self._has_grid else (1, 3, 8, 8), torch.Generator().manual_seed(2)
         self.pixels = [torch.randn(shape, generator=generator) for _ in range(3)]
-        self.batch = padded([tuple(map(_with_placeholders, rollout)) for rollout in rollouts])
+        self.batch = padded([tuple(map(with_placeholders, rollout)) for rollout in rollouts])
         self.inputs = self._inputs([image for images in self._by_row for image in images], self.batch.input_ids)
 
     def of_row(self, row, real):
@@ -79,5 +79,5 @@ class Pictures:
         return inputs
 
 
-def _with_placeholders(items):
+def with_placeholders(items):
     return [token for item in items for token in ([IMAGE] * 4 if isinstance(item, str) else [item])]

@@ -112,6 +112,15 @@ def has_further_inputs(data: Any) -> bool:
     return positions.shape[-1] != len(counted) or bool((positions != counted).any())
 
 
+def has_like_images(data: Any) -> bool:
+    """Whether verl can join those of all the rollouts. A small micro-batch may work where it cannot."""
+    given = [each for each in tensordict_utils.get(data, "multi_modal_inputs", []) if each]
+    kinds = {
+        (name, getattr(value, "shape", ())[1:]) for each in given for name, value in each.items() if value is not None
+    }
+    return len(kinds) == len(dict(kinds))
+
+
 def _among_tokens(data: Any, name: str, input_ids: Tensor) -> Tensor:
     """A field of the responses in the layout of `input_ids`. It is 0 outside the live tokens."""
     prompts = data["prompts"]

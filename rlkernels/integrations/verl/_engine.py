@@ -14,19 +14,18 @@ from verl.trainer.distillation import losses as distillation_losses
 from verl.utils import ulysses
 from verl.utils.device import get_device_id, get_device_name
 from verl.utils.tensordict_utils import assign_non_tensor, get_non_tensor_data
-from verl.workers.engine.fsdp import FSDPEngineWithLMHead, transformer_impl
+from verl.workers.engine.fsdp import FSDPEngineWithLMHead
 from verl.workers.utils.losses import ppo_loss
 from verl.workers.utils.padding import no_padding_2_padding
 
-from rlkernels.integrations.verl import _batches
+from rlkernels.integrations.verl import _batches, _patches
 from rlkernels.integrations.verl._batches import Scores, Sequences, padded
 from rlkernels.integrations.verl._losses import counterpart
-from rlkernels.integrations.verl._patches import Swap
 from rlkernels.integrations.verl._step import WholeStep
 from rlkernels.models.api import (
     Work,
+    can_be_divided,
     depends_on_tokens_alone,
-    has_recurrent_layers,
     needs_backward,
     reason_against_packing,
     reason_against_sharing,
@@ -40,10 +39,6 @@ from rlkernels.recording.recorder import RunRecorder
 LossFunction = Callable[..., tuple[Tensor, dict[str, Any]]]
 
 EPOCH = "rlkernels_epoch"
-# verl rewrites the forward of these, around a row, positions and sequence boundaries that it prepares itself.
-REWRITTEN_FAMILIES = frozenset(
-    ("glm4v", "kimi_vl", "qwen2_vl", "qwen2_5_vl", "qwen3_vl", "qwen3_vl_moe", "qwen3_5", "qwen3_5_moe")
-)
 _KEEPS_VERLS_LAYOUT = "rlkernels_keeps_verls_layout"
 _NOT_SCORED = -100
 
@@ -104,14 +99,7 @@ class FusedEngine(FSDPEngineWithLMHead):
             self._recorder = RunRecorder(record_dir, rank=rank, world_size=world_size)
 
     def _build_module(self) -> Any:
-        stock, model_type = transformer_impl.apply_monkey_patch, self.model_config.hf_config.model_type
-
-        def apply_monkey_patch(model: Any, **options: Any) -> None:
-            if model_type not in REWRITTEN_FAMILIES or _is_rewritten(model, model_type):
-                stock(model=model, **options)
-
-        with Swap() as swap:
-            swap.replace(transformer_impl, "apply_monkey_patch", apply_monkey_patch)
+        with _patches.noting_own_forwards():
             return super()._build_module()
 
     def forward_backward_batch(self, data: Any, loss_function: LossFunction | None, forward_only: bool = False) -> Any:
@@ -147,13 +135,21 @@ class FusedEngine(FSDPEngineWithLMHead):
         """As one plan if it can be, or else by verl's loop over `forward_step`. All ranks choose the same."""
         own = [_batches.has_further_inputs(data), int(_batches.lengths(data).max())]
         has_further_inputs, longest = self._over_ranks(own, dist.ReduceOp.MAX)
-        if self._needs_verls_layout(data):
+        if self._needs_verls_row(data):
             return self._run_micro_batches(data, loss, forward_only, keeps_verls_layout=True)
-        # Images cannot be pooled, and the teacher's top K of a whole mini-batch would take gigabytes.
-        is_plannable = not (has_further_inputs or _batches.distils_top_k(data))
+        # The teacher's top K of a whole mini-batch would take gigabytes.
+        inputs = None if _batches.distils_top_k(data) else self._mini_batch_inputs(data) if has_further_inputs else {}
         may_be_cut = forward_only or loss.is_sum_over_rollouts
-        if is_plannable and may_be_cut:
-            return self._run_in_one_pass(data, loss, forward_only)
+        is_rewritten = bool(_patches.rewritten_classes(self.module))
+        if inputs is not None and may_be_cut:
+            with _patches.with_own_forwards(self.module):
+                if not is_rewritten or self._prefers_own_forwards():
+                    outputs = self._run_in_one_pass(data, inputs, loss, forward_only)
+                    if is_rewritten and not forward_only:
+                        self._give_idle_weights_zeros()
+                    return outputs
+        if is_rewritten:
+            return self._run_micro_batches(data, loss, forward_only, keeps_verls_layout=True)
 
         with self._autocast():
             in_hosts_row = bool(has_further_inputs)
@@ -161,9 +157,9 @@ class FusedEngine(FSDPEngineWithLMHead):
             # verl cuts its micro-batches for a row without padding.
             outgrows_micro_batch = _batches.removes_padding(data) and not is_packable
             can_share = is_packable and reason_against_sharing(self.module, _device()) is None
-            can_run_twice = is_plannable and depends_on_tokens_alone(self.module, _device())
-        if can_run_twice and (outgrows_micro_batch or can_share):
-            step = self._plan(data, None)
+            can_run_twice = depends_on_tokens_alone(self.module, _device())
+        if inputs is not None and can_run_twice and (outgrows_micro_batch or can_share):
+            step = self._plan(data, inputs, None)
             if outgrows_micro_batch or step.repays_two_passes():
                 return self._run_in_two_passes(step, loss)
         if outgrows_micro_batch and _batches.is_dynamic(data):
@@ -176,12 +172,42 @@ class FusedEngine(FSDPEngineWithLMHead):
         takes_row = in_hosts_row and _batches.removes_padding(data) and is_packable
         return self._run_micro_batches(data, loss, forward_only, keeps_verls_layout=takes_row)
 
-    def _needs_verls_layout(self, data: Any) -> bool:
-        model_type = self.model_config.hf_config.model_type
-        if _is_rewritten(self.module, model_type):
-            return True
+    def _further_inputs(self, data: Any) -> dict[str, Any]:
+        """In the layout of `Sequences`. Pixels stay where they are, and FSDP moves those of each call."""
+        inputs, _ = self.prepare_model_inputs(assign_non_tensor(data.copy(), use_remove_padding=False))
+        return {
+            name: value.to(_device()) if isinstance(value, Tensor) and "pixel" not in name else value
+            for name, value in inputs.items()
+            if name not in ("input_ids", "attention_mask", "images_seqlens")  # verl counts FLOPs by the last
+        }
+
+    def _mini_batch_inputs(self, data: Any) -> dict[str, Any] | None:
+        """None if any rank cannot tell each rollout's part of them."""
+        inputs = self._further_inputs(data) if _batches.has_like_images(data) else None
+        own = Sequences.of(data, _device())
+        is_divisible = inputs is not None and can_be_divided(self.module, own.input_ids, own.real, inputs)
+        return inputs if self._over_ranks([int(is_divisible)], dist.ReduceOp.MIN)[0] else None
+
+    def _prefers_own_forwards(self) -> bool:
+        """To verl's rewrites, which save the padding, but keep a row's sequences apart only under FlashAttention."""
+        if _patches.rewritten_classes(self.module):
+            return False
+        has_flash = "flash" in self.module.config.get_text_config()._attn_implementation
+        with self._autocast():
+            return not has_flash or reason_against_sharing(self.module, _device()) is None
+
+    def _give_idle_weights_zeros(self) -> None:
+        """As verl's rewrites do for a vision tower that sees no image, so that its momentum and its decay go on."""
+        for group in self.optimizer.param_groups:
+            for weight in group["params"]:
+                if weight.requires_grad and weight.grad is None:
+                    weight.grad = torch.zeros_like(weight)
+
+    def _needs_verls_row(self, data: Any) -> bool:
         if not (_batches.removes_padding(data) and (self.use_ulysses_sp or self.pad_to_length)):
             return False
+        if _patches.rewritten_classes(self.module):
+            return True
         # Under Ulysses, attention would take each rank's trial for a slice of one longer row.
         group = ulysses.get_ulysses_sequence_parallel_group()
         ulysses.set_ulysses_sequence_parallel_group(None)
@@ -192,18 +218,20 @@ class FusedEngine(FSDPEngineWithLMHead):
             ulysses.set_ulysses_sequence_parallel_group(group)
         if reason is not None:
             setting = "ulysses_sequence_parallel_size" if self.use_ulysses_sp else "pad_to_length"
+            model_type = self.model_config.hf_config.model_type
             raise ValueError(
                 f"{setting} needs several sequences in one row, where {model_type} would not give each its own "
                 f"result: {reason}. Turn {setting} off"
             )
         return True
 
-    def _plan(self, data: Any, needs_gradient: Tensor | None) -> WholeStep:
+    def _plan(self, data: Any, inputs: dict[str, Any], needs_gradient: Tensor | None) -> WholeStep:
         (n_tokens,) = self._over_ranks([int(data["loss_mask"].sum())], dist.ReduceOp.SUM)
         assign_non_tensor(data, batch_num_tokens=n_tokens, dp_size=self.get_data_parallel_size())
-        return WholeStep(self.module, data, needs_gradient, self.get_data_parallel_group(), _device(), self._count)
+        group = self.get_data_parallel_group()
+        return WholeStep(self.module, data, inputs, needs_gradient, group, _device(), self._count)
 
-    def _run_in_one_pass(self, data: Any, loss: _ActorLoss, forward_only: bool) -> Any:
+    def _run_in_one_pass(self, data: Any, inputs: dict[str, Any], loss: _ActorLoss, forward_only: bool) -> Any:
         needs_gradient = None if forward_only else loss.needs_gradient(data)
         kept = None if self._score_all else needs_gradient
         if kept is not None:
@@ -212,7 +240,7 @@ class FusedEngine(FSDPEngineWithLMHead):
             if kept.any():  # verl's metrics need a live token on each rank
                 data["response_mask"] = _batches.only_rows(data["response_mask"], kept)
         with torch.set_grad_enabled(not forward_only), self._autocast():
-            step = self._plan(data, needs_gradient)
+            step = self._plan(data, inputs, needs_gradient)
             if forward_only:
                 scores = step.scores()
             else:
@@ -261,10 +289,7 @@ class FusedEngine(FSDPEngineWithLMHead):
 
     def _score_in_our_layout(self, data: Any, sequences: Sequences, needs_gradient: Tensor | None) -> Scores:
         input_ids, real, scored, temperature, entropy, teacher_ids = sequences
-        inputs = {}
-        if _batches.has_further_inputs(data):
-            inputs, _ = self.prepare_model_inputs(assign_non_tensor(data.copy(), use_remove_padding=False))
-            del inputs["input_ids"], inputs["attention_mask"]
+        inputs = self._further_inputs(data) if _batches.has_further_inputs(data) else {}
         options: dict[str, Any] = {"temperature": temperature, "entropy": entropy, "extra_ids": teacher_ids}
         scores, _, work = score_batch(
             self.module, input_ids, real, scored, inputs, needs_gradient=needs_gradient, **options
@@ -340,11 +365,6 @@ class FusedEngine(FSDPEngineWithLMHead):
 
     def _backward(self, loss: Tensor) -> None:
         (loss if self.scaler is None else self.scaler.scale(loss)).backward()
-
-
-def _is_rewritten(model: Any, model_type: str) -> bool:
-    """verl's rewrite of Qwen3.5 cannot run on a Transformers in which we can share its prefixes, so we leave it out."""
-    return model_type in REWRITTEN_FAMILIES and not has_recurrent_layers(model)
 
 
 def _refuse_settings(model_config: Any, engine_config: Any) -> None:

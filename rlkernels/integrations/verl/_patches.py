@@ -10,7 +10,7 @@ from typing import Any
 from weakref import WeakSet
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from rlkernels._checks import check_choice, check_flag
 from rlkernels._files.extras import require
@@ -19,6 +19,7 @@ from rlkernels.ops.head.token_logprobs import token_logprobs
 from rlkernels.ops.rollouts.gae import gae
 
 _engines: WeakSet[Any] = WeakSet()
+_own_forwards: dict[type, Any] = {}  # as Transformers has them
 
 
 class Swap(ExitStack):
@@ -45,6 +46,44 @@ def _rebind(name: str, old: object, new: object) -> None:
             namespace = object.__getattribute__(module, "__dict__")
             if namespace.get(name) is old:
                 namespace[name] = new
+
+
+def rewritten_classes(model: nn.Module) -> set[type]:
+    """verl rewrites families such as Qwen-VL, around a row and sequence boundaries that it prepares itself."""
+    return {kind for kind, forward in _forwards(model).items() if forward.__module__.startswith("verl.models.")}
+
+
+def _forwards(model: nn.Module) -> dict[type, Any]:
+    kinds = {base for kind in set(map(type, model.modules())) for base in kind.__mro__}
+    return {kind: vars(kind)["forward"] for kind in kinds if "forward" in vars(kind)}
+
+
+def noting_own_forwards() -> Swap:
+    """Around the building of a model, during which verl rewrites its classes for the whole process."""
+    from verl.workers.engine.fsdp import transformer_impl
+
+    stock = transformer_impl.apply_monkey_patch
+
+    def apply_monkey_patch(model: Any, **options: Any) -> None:
+        rewritten = rewritten_classes(model)
+        _own_forwards.update({kind: forward for kind, forward in _forwards(model).items() if kind not in rewritten})
+        # verl's rewrite of Qwen3.5 calls functions that the layers of a newer Transformers no longer hold.
+        is_qwen3_5 = model.config.model_type.startswith("qwen3_5")
+        if not is_qwen3_5 or any("chunk_gated_delta_rule" in vars(module) for module in model.modules()):
+            stock(model=model, **options)
+
+    swap = Swap()
+    swap.replace(transformer_impl, "apply_monkey_patch", apply_monkey_patch)
+    return swap
+
+
+def with_own_forwards(model: nn.Module) -> Swap:
+    """Takes verl's rewrites back, unless another engine, such as a critic's, made them before we could look."""
+    swap = Swap()
+    if (rewritten := rewritten_classes(model)) <= _own_forwards.keys():
+        for kind in rewritten:
+            swap.replace(kind, "forward", _own_forwards[kind])
+    return swap
 
 
 def settle_anchor_at_launch() -> None:

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -22,6 +22,20 @@ Accumulating = Callable[[], AbstractContextManager[Any]]  # around each backward
 _COST_OF_TWO_PASSES = 4 / 3
 
 
+class _Unpooled(NamedTuple):
+    """Stands for a `Pool` where the rollouts have inputs that cannot travel, such as images."""
+
+    input_ids: Tensor
+    attention_mask: Tensor
+    mask: Tensor
+    needs_gradient: Tensor | None
+
+    def take(self, values: Any) -> Any:
+        return values
+
+    give_back = take
+
+
 class WholeStep:
     """Arguments and results are about this rank's own rollouts. Every rank of `group` must make the same calls."""
 
@@ -29,6 +43,7 @@ class WholeStep:
         self,
         model: nn.Module,
         data: Any,
+        model_inputs: dict[str, Any],
         needs_gradient: Tensor | None,
         group: Any,
         device: torch.device,
@@ -38,8 +53,9 @@ class WholeStep:
         self._micro_batches, rows = prepare_micro_batches(data, group)
         self._rows = rows or torch.arange(len(data)).view(len(self._micro_batches), -1).tolist()
         self._own = own = Sequences.of(data, device)
-        budget = self._budget()
-        self._pool = Pool(model, own.input_ids, own.real, own.scored, needs_gradient, group=group, max_tokens=budget)
+        self._model_inputs, budget = model_inputs, self._budget()
+        batch = own.input_ids, own.real, own.scored, needs_gradient
+        self._pool: Any = _Unpooled(*batch) if model_inputs else Pool(model, *batch, group=group, max_tokens=budget)
         temperature = self._pool.take(own.temperature) if isinstance(own.temperature, Tensor) else own.temperature
         self._options: dict[str, Any] = {"max_tokens": budget, "temperature": temperature, "entropy": own.entropy}
 
@@ -56,7 +72,7 @@ class WholeStep:
         pool = self._pool
         with torch.no_grad():
             scores, _, work = score_batch(
-                self._model, pool.input_ids, pool.attention_mask, pool.mask, {}, **self._options
+                self._model, pool.input_ids, pool.attention_mask, pool.mask, self._model_inputs, **self._options
             )
         self._count(work)
         return pool.give_back(_batches.by_name(scores))
@@ -125,7 +141,7 @@ class WholeStep:
             pool.input_ids,
             pool.attention_mask,
             pool.mask,
-            {},
+            self._model_inputs,
             of_scores,
             needs_gradient=needs_gradient,
             score_all=score_all,

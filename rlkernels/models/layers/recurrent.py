@@ -19,6 +19,8 @@ from rlkernels.ops.tree.recurrence import Offsets, Scan, TreeConvolution, TreeSc
 from rlkernels.ops.tree.segments import chains_of, entry
 
 CONVOLUTION = "causal_conv1d_forward"
+# In the Transformers that verl and vLLM pin, a layer with a delta rule holds its functions, and hands them no keywords.
+FUNCTIONS_OF_A_LAYER = {"causal_conv1d_fn", "chunk_gated_delta_rule"}
 # The backward of the delta rule in plain torch copies a whole sequence for each chunk of it.
 _LONGEST_SCAN_ON_A_CPU = 256
 
@@ -158,3 +160,29 @@ def follow_row(name: str, own: Callable[..., Any], *args: Any, **keywords: Any) 
 def _on_row(name: str, own: Callable[..., Any], args: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
     others = {key: value for key, value in keywords.items() if key != RECURRENT_ROW}
     return ON_A_ROW[name](own, keywords[RECURRENT_ROW], *args, **others)
+
+
+def follow_row_in_layer(layer: Any, forward: Callable[..., Any], /, *args: Any, **keywords: Any) -> Any:
+    """Stands for the `forward` of a layer that has `FUNCTIONS_OF_A_LAYER`."""
+    if (row := keywords.pop(RECURRENT_ROW, None)) is None:
+        return forward(layer, *args, **keywords)
+    kernel, delta_rule = layer.causal_conv1d_fn, layer.chunk_gated_delta_rule
+
+    @torch.compiler.disable
+    def convolution(x: Tensor, **settings: Any) -> Tensor:
+        def own(conv1d: nn.Conv1d, states: Tensor, _cache: None) -> Tensor:
+            return (
+                kernel(x=states, **settings) if kernel else nn.functional.silu(conv1d(states)[..., : states.shape[-1]])
+            )
+
+        return _convolution(own, row, layer.conv1d, x, None)
+
+    @torch.compiler.disable
+    def scan(*inputs: Any, **settings: Any) -> tuple[Tensor, None]:
+        return _delta_rule(delta_rule, row, *inputs, **settings)
+
+    layer.causal_conv1d_fn, layer.chunk_gated_delta_rule = convolution, scan
+    try:
+        return forward(layer, *args, **keywords)
+    finally:
+        layer.causal_conv1d_fn, layer.chunk_gated_delta_rule = kernel, delta_rule

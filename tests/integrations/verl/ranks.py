@@ -10,6 +10,7 @@ from verl.utils.seqlen_balancing import get_seqlen_balanced_partitions
 
 import rlkernels as rk
 from rlkernels.integrations.verl._batches import GroupSampler
+from tests.integrations.verl import pictures
 from tests.integrations.verl.updates import (
     DPPO,
     actor,
@@ -23,7 +24,8 @@ from tests.integrations.verl.updates import (
     rollouts,
     update,
 )
-from tests.integrations.verl.worker import PADDED, on_the_cpu
+from tests.integrations.verl.worker import PADDED, as_legacy_sends, on_the_cpu
+from tests.models import vision
 
 
 def check_groups_that_verl_has_scattered(model, rank):
@@ -41,6 +43,23 @@ def check_groups_that_verl_has_scattered(model, rank):
     assert by_rank[0] == by_rank[1] != sorted(uids)
 
 
+def check_images_on_one_rank_alone(folder, rank):
+    family = "qwen3_vl" if pictures.HAS_REWRITES else "qwen3_5"
+    (model := vision.MODELS[family]()).save_pretrained(folder)  # only the first rank writes
+    dist.barrier()
+    fields, images = pictures.with_images(family, model)
+
+    def gradient_norm(worker, rows):
+        return update(worker, fields[rows], as_legacy_sends, multi_modal_inputs=[images[row] for row in rows])[
+            "grad_norm"
+        ]
+
+    # On a newer Transformers verl's engine cannot build these, so ours stands in, with an image on each rank.
+    uneven, even = ([0, 1, 2, 4], [0, 1, 6, 7]) if rank == 0 else ([6, 7, 6, 7], [2, 4, 6, 7])
+    fused, rival = actor(folder, True), actor(folder, not pictures.HAS_REWRITES, model=PADDED)
+    assert gradient_norm(fused, uneven) == pytest.approx(gradient_norm(rival, even), rel=1e-4)
+
+
 def run(rank, model, folder):
     torch.set_num_threads(1)
     with on_the_cpu(dist.FileStore(str(folder / "store"), 2), rank, 2):
@@ -53,6 +72,7 @@ def run(rank, model, folder):
         for seed in range(100, 102):
             assert_as_verl_under_random_settings(model, seed, rank, 2)
         check_groups_that_verl_has_scattered(model, rank)
+        check_images_on_one_rank_alone(folder / "qwen", rank)
 
         # Only the first rank has an input besides its tokens.
         stretched = own.clone().set("position_ids", own["position_ids"] * (2 - rank))

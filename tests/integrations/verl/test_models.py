@@ -1,14 +1,22 @@
 """Every input reaches the model, and no sequence sees another, whatever the model and verl's layout."""
 
-import inspect
-import re
-
 import pytest
 import torch
-from verl.models.transformers import monkey_patch
 
-from rlkernels.integrations.verl import _engine
-from tests.integrations.verl.updates import PROMPT_WIDTH, actor, assert_same_update, infer, pair, rollouts, update
+from rlkernels.integrations.verl import _engine, _patches
+from tests.integrations.verl import pictures
+from tests.integrations.verl.updates import (
+    PROMPT_WIDTH,
+    SGD,
+    actor,
+    assert_same_update,
+    groups,
+    infer,
+    pair,
+    rollouts,
+    update,
+    weights,
+)
 from tests.integrations.verl.worker import PACKED, PADDED, as_legacy_sends, on_the_cpu, padded_fields
 from tests.models import vision
 from tests.models.support import (
@@ -25,6 +33,7 @@ from tests.models.support import (
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning", "ignore::FutureWarning")
 LAYOUTS = pytest.mark.parametrize("layout", [PADDED, PACKED], ids=["padded", "padding-free"])
+REWRITES = pytest.mark.skipif(not pictures.HAS_REWRITES, reason="`make test-verl-pins` has verl's Transformers")
 DELTA_RULE = {
     "family": "qwen3_next",
     "layer_types": ["linear_attention", "full_attention"],
@@ -46,6 +55,15 @@ UNPACKABLE = {
 def cpu():
     with on_the_cpu():
         yield
+
+
+@pytest.fixture(autouse=True)
+def own_forwards():
+    """verl rewrites classes for the whole process."""
+    yield
+    for kind, forward in _patches._own_forwards.items():
+        if kind.forward.__module__.startswith("verl.models."):
+            kind.forward = forward
 
 
 def tiny_phi4():
@@ -76,7 +94,7 @@ def test_a_model_that_verl_cannot_pack_gives_each_sequence_its_own_result(name, 
     assert_same_update(actor(tmp_path, False, "dppo_tv", model=PADDED, strategy="fsdp"), fused, fields)
 
 
-def test_qwen3_5_shares_prefixes_on_text_and_still_sees_images(tmp_path):
+def test_qwen3_5_shares_prefixes_on_text_and_images(tmp_path):
     model, fields = vision.MODELS["qwen3_5"](), rollouts()
     model.save_pretrained(tmp_path)
     fields["input_ids"] %= IMAGE
@@ -85,27 +103,20 @@ def test_qwen3_5_shares_prefixes_on_text_and_still_sees_images(tmp_path):
     fields["position_ids"] = fields["position_ids"][:, None].repeat(1, 4, 1)
     mask = torch.nn.functional.pad(fields["response_mask"], (PROMPT_WIDTH, 0))
     expected = own_logprobs(model, Batch(fields["input_ids"], fields["attention_mask"], mask))[:, PROMPT_WIDTH:]
+    same = vision.Pictures("qwen3_5", pictures.ROLLOUTS)
+    with_images = own_logprobs(model, same.batch, inputs_of=same.of_row)[:, -3:]
     fused = actor(tmp_path, True, model=PACKED, strategy="fsdp")
     torch.testing.assert_close(infer(fused, fields, as_legacy_sends, temperature=1.0)[0], expected)
-
-    pictures = vision.Pictures("qwen3_5", [([2, "a"], [4, 7, 9]), ([3, 5], [4, 7]), ([3, 5], [8])])
-    with_image, image = with_an_image(4), pictures.of_row(0, slice(None))
-    positions, _ = model.model.get_rope_index(
-        pictures.batch.input_ids,
-        attention_mask=pictures.batch.attention_mask,
-        mm_token_type_ids=pictures.inputs["mm_token_type_ids"],
-        image_grid_thw=image["image_grid_thw"],
-    )
-    with_image["position_ids"] = torch.cat([with_image["position_ids"][None], positions]).transpose(0, 1)
-    images = [{name: image[name] for name in ("pixel_values", "image_grid_thw")}, {}, None]
-    expected = own_logprobs(model, pictures.batch, inputs_of=pictures.of_row)[:, 5:]
-    of_three = actor(tmp_path, True, model=PACKED, strategy="fsdp", micro_batch_size=3)
-    actual = infer(of_three, with_image, as_legacy_sends, temperature=1.0, multi_modal_inputs=images)[0]
-    torch.testing.assert_close(actual, expected)
 
     metrics = update(fused, fields, as_legacy_sends)
     assert metrics["grad_norm"] > 0
     assert metrics["work/tokens_run"] <= metrics["work/tokens_given"] - fields["attention_mask"][1].sum()
+
+    fields, images = pictures.with_images("qwen3_5", model)
+    fused = actor(tmp_path, True, model=PACKED, micro_batch_size=1)
+    options = {"send": as_legacy_sends, "multi_modal_inputs": images, "temperature": 1.0}
+    torch.testing.assert_close(infer(fused, fields, **options)[0], with_images)
+    assert update(fused, fields, **options)["work/tokens_run"] <= 1.1 * pictures.DISTINCT
 
 
 def test_a_setting_that_needs_a_packed_row_is_refused_on_such_a_model(tmp_path):
@@ -143,15 +154,65 @@ def test_positions_reach_the_model_and_its_head_may_be_tied(tmp_path):
     assert_same_update(*workers, fields.set("position_ids", 2 * fields["position_ids"]))
 
 
+@pytest.mark.parametrize(
+    ("family", "strategy"),
+    [
+        ("llava", "fsdp"),
+        *(pytest.param(family, "fsdp", marks=REWRITES) for family in ("qwen2_5_vl", "qwen3_vl", "qwen3_5")),
+        *(pytest.param(family, "fsdp2", marks=REWRITES) for family in ("qwen3_vl", "qwen3_5")),
+    ],
+)
+def test_a_group_shares_its_image_across_micro_batches(family, strategy, tmp_path):
+    (model := vision.MODELS[family]()).save_pretrained(tmp_path)
+    fields, images = pictures.with_images(family, model)
+    fused = actor(tmp_path, True, model=PADDED, strategy=strategy, micro_batch_size=1)
+    # verl's rewrite of Qwen2.5-VL fails on a micro-batch without images.
+    stock = actor(tmp_path, False, "dppo_tv", model=PADDED, strategy=strategy, micro_batch_size=1)
+    fields, images = (fields[:6], images[:6]) if family == "qwen2_5_vl" else (fields, images)
+    assert pictures.assert_as_verl(stock, fused, fields, images)["work/tokens_run"] <= 1.1 * pictures.DISTINCT
+    assert bool(_patches.rewritten_classes(fused.engine.module)) == (family != "llava")
+
+
+def test_a_rewritten_forward_is_left_out_of_a_plan_and_then_put_back(tmp_path, monkeypatch):
+    def forward(*_, **__):
+        raise AssertionError("verl's rewrite ran")
+
+    forward.__module__ = "verl.models.transformers.llama"
+    (model := tiny_model()).save_pretrained(tmp_path)
+    stock, fused = pair(tmp_path)
+    expected = update(stock, groups())
+    monkeypatch.setattr(type(model), "forward", forward)
+    assert update(fused, groups())["grad_norm"] == pytest.approx(expected["grad_norm"], rel=1e-4)
+    assert type(model).forward is forward
+
+
+@REWRITES
+@pytest.mark.parametrize("strategy", ["fsdp", "fsdp2"])
+def test_a_vision_tower_that_sees_no_image_decays_as_under_verls_rewrite(strategy, tmp_path):
+    (model := vision.MODELS["qwen3_vl"]()).save_pretrained(tmp_path)
+    text = pictures.with_images("qwen3_vl", model)[0][6:]
+    text["advantages"] *= 1e-30
+    decaying = {"optimizer": SGD | {"weight_decay": 1.0}, "wrap_policy": {"min_num_params": 50}}
+    fused = actor(tmp_path, True, strategy=strategy, micro_batch_size=2, **decaying)
+    before = weights(fused)
+    update(fused, text, as_legacy_sends, mini_batch_size=2)
+    torch.testing.assert_close(weights(fused), 0.9 * before)
+
+
+def test_images_that_verl_cannot_join_run_in_its_micro_batches(tmp_path):
+    (model := tiny_llava()).save_pretrained(tmp_path)
+    fields, images = pictures.with_images("llava", model)
+    for row, image in enumerate(images[:6]):
+        image["unread"] = torch.zeros(1, 1 + row)
+    workers = pair(tmp_path, model=PADDED, strategy="fsdp", micro_batch_size=1)
+    assert pictures.assert_as_verl(*workers, fields, images)["work/calls"] >= len(fields)
+
+
 @LAYOUTS
-def test_a_family_that_verl_rewrites_keeps_verls_layout(layout, tmp_path, monkeypatch):
+def test_a_rewrite_that_we_cannot_take_back_keeps_verls_layout(layout, tmp_path, monkeypatch):
     """Llama stands in, since verl's rewrites need an older Transformers."""
-    monkeypatch.setattr(_engine, "REWRITTEN_FAMILIES", {"llama"})
+    monkeypatch.setattr(_patches, "rewritten_classes", lambda model: {object})
     monkeypatch.delattr(_engine, "score_batch")
+    monkeypatch.delattr(_engine, "WholeStep")
     tiny_model().save_pretrained(tmp_path)
     assert_same_update(*pair(tmp_path, model=layout), rollouts().set("temperature", torch.linspace(0.5, 1.5, 8)))
-
-
-def test_the_families_that_verl_rewrites_are_those_of_its_source():
-    branches = re.findall(r"if model\.config\.model_type (.*):", inspect.getsource(monkey_patch.apply_monkey_patch))
-    assert {name for branch in branches for name in re.findall(r'"([a-z]\w+)"', branch)} == _engine.REWRITTEN_FAMILIES

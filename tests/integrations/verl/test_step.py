@@ -167,10 +167,9 @@ def test_a_model_that_needs_padding_stays_within_the_budget(config, loss_mode, s
 
 
 def test_padding_beyond_the_budget_is_refused_where_the_micro_batches_must_stay(tmp_path):
-    tiny_model(**LONG_ROPE).save_pretrained(tmp_path)
-    fields = groups()
+    tiny_model(**LONG_ROPE, attention_dropout=0.1).save_pretrained(tmp_path)
     with pytest.raises(ValueError, match="turn off use_dynamic_bsz"):
-        update(actor(tmp_path, True, "geo_mean", **DYNAMIC), fields.set("position_ids", 2 * fields["position_ids"]))
+        update(actor(tmp_path, True, "geo_mean", **DYNAMIC), groups())
 
 
 @pytest.mark.parametrize("send", [as_v1_sends, as_legacy_sends])
@@ -234,7 +233,7 @@ def test_a_shuffle_draws_whole_groups_anew_each_epoch_and_by_the_seed(llama):
 )
 def test_distillation_gives_verls_update(llama, distillation, layout, send, monkeypatch):
     if layout == "verl's row":
-        monkeypatch.setattr("rlkernels.integrations.verl._engine.REWRITTEN_FAMILIES", {"llama"})
+        monkeypatch.setattr("rlkernels.integrations.verl._patches.rewritten_classes", lambda model: {object})
         layout = PACKED
     workers = pair(llama, model=layout, micro_batch_size=2)
     assert_same_distillation(*workers, rollouts(), send=send, **distillation)
