@@ -26,28 +26,31 @@ class Setting(NamedTuple):
     work: str
     workload: str
     micro_batch: int
+    is_hybrid: bool = False
 
     @property
     def label(self):
-        return f"{self.trainer} {self.work}, {self.workload.lower()}, micro-batches of {self.micro_batch}"
+        workload = "hybrid, " * self.is_hybrid + self.workload.lower()
+        return f"{self.trainer} {self.work}, {workload}, by {self.micro_batch}"
 
 
 UPDATES = [Setting("GRPO", "update", workload, size) for workload in workloads.WORKLOADS for size in (1, 2)]
-ITERATIONS = [Setting("GRPO", "iteration", workload, size) for workload in ("Maths", "Long prompt") for size in (1, 2)]
+HYBRID = [Setting("GRPO", "update", workload, 1, is_hybrid=True) for workload in workloads.WORKLOADS]
+ITERATIONS = [Setting("GRPO", "iteration", *each) for each in (("Maths", 1), ("Long prompt", 1), ("Long prompt", 2))]
 RLOO = Setting("RLOO", "update", "Long prompt", 2)
+STOCK = {"TRL": "stock TRL"}
 SECTION = Section(
     "A TRL step",
     """
-    These are TRL's default losses with AdamW, on the model and the workloads of [a whole step](#a-whole-step). An
-    iteration is an update with its generation. The tokens are those that go through the model's forward.
-
-    **Part of this gain comes from the CPU.** Without its Triton kernels, TRL's head is slow and also scores the prompts
-    and the padding. The counts of tokens hold on any device.
+    These are TRL's default losses with AdamW, on the models and workloads above. "By 2" means micro-batches of two. An
+    iteration is an update with its generation. The tokens given are those that stock TRL runs, with its padding.
+    **Part of this gain comes from the CPU**, where TRL's head lacks its Triton kernels. The counts hold on any device.
     """,
     order=10,
     headlines=[
-        Headline([each.label for each in UPDATES], "TRL's GRPO update", {"TRL": "stock TRL"}),
-        Headline([each.label for each in ITERATIONS], "A whole TRL iteration", {"TRL": "stock TRL"}),
+        Headline([each.label for each in settings if each.workload == workload], f"{work}, {workload.lower()}", STOCK)
+        for work, settings in (("TRL's update", UPDATES + HYBRID), ("TRL's whole iteration", ITERATIONS))
+        for workload in workloads.WORKLOADS
     ],
 )
 
@@ -121,7 +124,7 @@ def check(theirs, expected):
     )
 
 
-@pytest.mark.parametrize("setting", [*UPDATES, *ITERATIONS, RLOO], ids=lambda setting: setting.label)
+@pytest.mark.parametrize("setting", [*UPDATES, *ITERATIONS, RLOO, *HYBRID], ids=lambda setting: setting.label)
 def test_step(bench, quick, setting, tmp_path, monkeypatch):
     if quick and (setting.workload, setting.micro_batch) != ("Long prompt", 2):
         pytest.skip("in a quick run the workloads are much the same")
@@ -133,10 +136,11 @@ def test_step(bench, quick, setting, tmp_path, monkeypatch):
     small = workload(scale=1 / 64)
     rollouts = small if quick else workload()
     sizes = {"hidden_size": 32, "intermediate_size": 32, "head_dim": 8} if quick else {}
+    build = workloads.hybrid_model if setting.is_hybrid else workloads.dense_model
     counts = {"distinct tokens": len(rk.prefix_tree(*workloads.padded(rollouts)[:2]).token_ids)}
     fused, stock = (
-        Step(host, setting, workloads.dense_model(**sizes), len(rollouts), tmp_path, partial(counts.__setitem__, name))
-        for host, name in ((rlkernels.integrations.trl, "tokens run"), (trl, "tokens that TRL runs"))
+        Step(host, setting, build(**sizes), len(rollouts), tmp_path, partial(counts.__setitem__, name))
+        for host, name in ((rlkernels.integrations.trl, "tokens run"), (trl, "tokens given"))
     )
     fused(rollouts)  # the first step on so long a batch is also compared with the model's own forward
     contenders = [ours(fused), rival("TRL", stock)]

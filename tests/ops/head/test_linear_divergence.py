@@ -33,8 +33,8 @@ def test_values_and_gradients(target, metric, reduction, small_tiles):
 
 
 def test_a_row_of_several_blocks_with_one_softcap_and_a_temperature_for_each_token(target):
-    heads = make_heads((2,), 4100)
-    options = {"metric": "jsd", "other_softcap": 5.0, "temperature": torch.tensor([0.5, 2.0])}
+    heads = make_heads((4,), 4100)
+    options = {"metric": "jsd", "other_softcap": 5.0, "temperature": torch.tensor([0.5, 2.0, 1.0, 0.7])}
     assert_near(run_divergence(target, *heads, **options), run_plain_divergence(*heads, **options))
 
 

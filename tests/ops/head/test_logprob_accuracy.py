@@ -102,7 +102,7 @@ def test_linear_policy_loss(dtype, native, bound, rows, monkeypatch):
 @pytest.mark.parametrize(("dtype", "bound"), [(torch.float32, 1.05), (torch.bfloat16, 1.5)], ids=str)
 @pytest.mark.parametrize("noise", [1e-2, 1.0], ids=["near", "far"])
 def test_linear_divergence(metric, dtype, bound, noise, several_tiles):
-    head, *_ = linear_case(96, dtype, "cpu")
+    head, *_ = linear_case(1024, dtype, "cpu")  # with a hundred rows, the ratio moves by a tenth from CPU to CPU
     other = [head[0] + noise * head[0].roll(1, 0), *head[1:]]
     plain, oracle = (run_plain_divergence(head, other, metric=metric, dtype=x) for x in (dtype, torch.float64))
     assert max(ratios(run_divergence(CPU, head, other, metric=metric), plain, oracle)) <= bound
