@@ -57,8 +57,11 @@ SECTION = Section(
     """,
     order=5,
     headlines=[
-        Headline([label], label, {ALONE: ALONE})
-        for label in ("Maths", "Long prompt", "Agent", "Real tool calls", "Hybrid, a prompt of 1,024")
+        *(
+            Headline([label, f"Hybrid, {label.lower()}"], f"A step, {label.lower()}", {ALONE: ALONE})
+            for label in workloads.WORKLOADS
+        ),
+        Headline(["Real tool calls"], "A step, real tool calls", {ALONE: ALONE}),
     ],
 )
 TINY = {"hidden_size": 32, "intermediate_size": 32, "head_dim": 8}

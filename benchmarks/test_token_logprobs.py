@@ -19,7 +19,7 @@ import torch
 import rlkernels as rk
 from benchmarks.harness.contest import NEEDS_GPU, Case, Contender, assert_near, floor, ours, rival
 from benchmarks.harness.machine import DEVICE, ON_GPU
-from benchmarks.harness.section import Headline, Section
+from benchmarks.harness.section import Section
 from benchmarks.logprob_formulas import cross_entropy, log_softmax, logsumexp, one_exp, one_exp_logprobs
 from benchmarks.loss_formulas import clipped
 
@@ -33,8 +33,7 @@ SECTION = Section(
     logits. The compiled rival is written to take only one exponential a logit. **TRL and verl are slow here because a
     CPU cannot run their fused kernels.**
     """,
-    order=40,
-    headlines=[Headline([USUAL], "Taking log-probs from logits", {"compiled": "`torch.compile`"})],
+    order=42,
 )
 compiled = partial(torch.compile, fullgraph=True, dynamic=False)
 

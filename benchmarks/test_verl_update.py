@@ -41,7 +41,7 @@ SECTION = Section(
     """,
     order=16,
     headlines=[
-        Headline([label for label in CASES if name in label], f"A verl update, {name}", {VERL: VERL})
+        Headline([label for label in CASES if name in label], f"verl's update, {name}", {VERL: "padding-free verl"})
         for name in map(str.lower, workloads.WORKLOADS)
     ],
 )

@@ -11,7 +11,7 @@ from benchmarks.harness.contest import Case, Contender, floor, ours, rival
 from benchmarks.harness.results import OURS, Figures, Result, Results
 from benchmarks.harness.section import Headline, Section
 
-REGIONS = "gains", "headlines", "sections"
+REGIONS = "machines", "headlines", "sections"
 TEMPLATE = "".join(f"<!-- generated: {name} -->\n<!-- end -->\n" for name in REGIONS)
 
 
@@ -118,13 +118,12 @@ def test_the_page_is_built_from_several_runs(tmp_path):
     headline = Headline(["loss", "head"], "A loss", {"verl": "verl", "compiled": "the compiler"})
     text = page.fill(TEMPLATE, {"toy": Section("The loss", "Its text.", 1, [headline])}, results.read(tmp_path))
     for expected in (
-        "- [A loss](#the-loss) takes 17% of the time and 33% of the memory that the compiler needs.",
         "| [A loss](docs/benchmarks.md#the-loss) | the compiler | 6.0× | 33% |",
         "| rlkernels | **2.00 ms ±1%**, 3 MB |",
         "| compiled | 6.00× ±3%, 9 MB |",
         "| verl | verl is not installed |",
         "| our time over one pass | 2.00× ±1% |",
-        "Not measured, because it needs a GPU: head.",
+        "1 case was not run, because it needs a GPU.",
     ):
         assert expected in text
 
@@ -134,22 +133,16 @@ def test_a_headline_spans_its_cases_and_files_of_one_title_share_a_table():
     shown = {"a": Section("Toy", "One.", 1, [headline]), "b": Section("Toy", "Two.", 2)}
     files = {"a": {"fast": loss_result(0.008), "slow": loss_result(0.004)}, "b": {"mask": loss_result(0.1)}}
     text = page.fill(TEMPLATE, shown, Results(files=files))
-    assert "takes 25–50% of the time" in text and "| 2.0–4.0× | 33% |" in text
+    assert "| 2.0–4.0× | 33% |" in text
     assert "## Toy\n\nOne.\n\nTwo.\n\n|  | fast | slow | mask |" in text
 
 
-def test_each_section_names_its_own_machines(tmp_path):
+def test_the_page_says_what_ran_on_another_machine(tmp_path):
     results.save(tmp_path, Results(False, {"a": {"loss": loss_result(0.004)}, "b": {"mask": loss_result(0.004)}}))
     results.save(tmp_path, Results(False, {"c": {"head": loss_result(0.004, machine="a GPU")}}))
     shown = {"a": Section("One", "", 1), "b": Section("Two", "", 2), "c": Section("Two", "", 3)}
     lines = page.fill(TEMPLATE, shown, results.read(tmp_path)).splitlines()
-    assert [line for line in lines if line.startswith(("##", "Measured"))] == [
-        "## One",
-        "Measured on a CPU.",
-        "## Two",
-        "Measured on a CPU: mask.",
-        "Measured on a GPU: head.",
-    ]
+    assert [line for line in lines if line.startswith("Measured")] == ["Measured on a CPU.", "Measured on a GPU: head."]
 
 
 @pytest.mark.parametrize("path", [page.README, page.DOCS / page.PAGE], ids=lambda path: path.name)

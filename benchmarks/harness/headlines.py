@@ -1,4 +1,4 @@
-"""What a user gains, as the sentences that open the page and as the README's table."""
+"""What a user gains, as the README's table."""
 
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -47,20 +47,6 @@ def _gain(cases: list[Result], prefix: str, in_prose: str) -> _Gain:
 def _span(numbers: list[float], decimals: int, unit: str) -> str:
     ends = dict.fromkeys(f"{number:.{decimals}f}" for number in (min(numbers), max(numbers))) if numbers else ()
     return "–".join(ends) + unit if ends else ""
-
-
-def sentences(shown: Sections, results: Results) -> str:
-    def time(gain: _Gain) -> str:
-        return f"{_span([100 / speed for speed in gain.speeds], 0, '%')} of the time"
-
-    items = []
-    for work, title, (first, *others) in _gains(shown, results):
-        memory = f" and {_span(first.memory_percents, 0, '%')} of the memory" if first.memory_percents else ""
-        more = "".join(f" It takes {time(gain)} of {gain.rival}." for gain in others)
-        items.append(f"- {link(work, title)} takes {time(first)}{memory} that {first.rival} needs.{more}")
-    if results.quick:
-        items += ["", "**This was a quick run at tiny sizes, so its figures mean nothing.**"]
-    return "\n".join(items).strip()
 
 
 def readme_table(shown: Sections, results: Results) -> str:

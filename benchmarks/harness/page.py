@@ -4,7 +4,7 @@ import importlib
 import inspect
 import re
 import sys
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterable
 from pathlib import Path
 
@@ -37,7 +37,7 @@ def write(folder: Path) -> Path:
 
 
 def fill(text: str, shown: Sections, results: Results) -> str:
-    regions = {"gains": headlines.sentences, "headlines": headlines.readme_table, "sections": _sections}
+    regions = {"machines": _machines, "headlines": headlines.readme_table, "sections": _sections}
     return _REGION.sub(lambda match: f"{match[1]}\n{regions[match[2]](shown, results)}\n\n{match[3]}", text)
 
 
@@ -49,20 +49,29 @@ def _sections(shown: Sections, results: Results) -> str:
     blocks = []
     for title, paragraphs in texts.items():
         blocks += [f"## {title}", *paragraphs, _table(cases[title])]
-        blocks += _provenance(cases[title])
+        blocks += _not_measured(cases[title])
     return "\n\n".join(blocks)
 
 
-def _provenance(cases: dict[str, Result]) -> list[str]:
-    """Where the cases ran, and why some did not."""
-    measured, skipped = defaultdict(list), defaultdict(list)
-    for label, case in cases.items():
-        (measured[case.machine] if case.figures else skipped[case.note]).append(label)
-    lines = [
-        f"Measured on {machine}" + (f": {'; '.join(labels)}." if len(measured) > 1 else ".")
-        for machine, labels in measured.items()
+def _machines(shown: Sections, results: Results) -> str:
+    """The machine of most cases, and then each other with its sections, or with its cases where a section is mixed."""
+    cases = [
+        (case.machine, section.title, label)
+        for file, section in shown.items()
+        for label, case in results.files.get(file, {}).items()
+        if case.figures
     ]
-    return lines + [f"Not measured, because {reason}: {'; '.join(labels)}." for reason, labels in skipped.items()]
+    lines = ["**This was a quick run at tiny sizes, so its figures mean nothing.**"] * results.quick
+    for index, (machine, _) in enumerate(Counter(machine for machine, *_ in cases).most_common()):
+        mixed = {title for other, title, _ in cases if other != machine}
+        names = dict.fromkeys(label if title in mixed else title for own, title, label in cases if own == machine)
+        lines.append(f"Measured on {machine}" + (f": {'; '.join(names)}." if index else "."))
+    return "\n\n".join(lines)
+
+
+def _not_measured(cases: dict[str, Result]) -> list[str]:
+    reasons = Counter(case.note for case in cases.values() if not case.figures)
+    return [f"{n} {'case was' if n == 1 else 'cases were'} not run, because {why}." for why, n in reasons.items()]
 
 
 def _table(cases: dict[str, Result]) -> str:

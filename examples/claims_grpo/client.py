@@ -1,4 +1,16 @@
-"""The client of a reward environment. It returns the server's own score or raises: it never makes one up."""
+"""The client of a reward environment. It returns the server's own score or raises: it never makes one up.
+
+Any server of this protocol will do, such as the public https://github.com/AniketAslaliya/debateFloor. It must know the
+tasks `clean_claim`, `contradictory_claim` and `distribution_shift_claim`, and give the same claim for a task and a seed.
+
+    GET /health   -> {"status": "healthy"}
+    POST /reset   {task_id, seed} -> {session_id, observation}
+    POST /step    {session_id, action: {action_type, confidence, parameters: {reason}, reasoning}}
+                  -> {session_id, observation, reward, done}
+
+A graded observation holds its component scores in `reward_breakdown` or `rubric_components`. A failed episode is tried
+up to four times, and a `/step` is never repeated.
+"""
 
 import logging
 import math

@@ -22,6 +22,9 @@ SMOKE = {
 def parse_options(argv: list[str] | None = None) -> argparse.Namespace:
     parser = argparse.ArgumentParser(
         description="Trains a language model to decide insurance claims, on the rewards of an HTTP environment.",
+        epilog="A run writes summary.json (options, scores, times, memory and any error), curve.png, components.png, "
+        "checkpoint/ (with any adapters merged), run/ (the recording) and trainer_state.json. If the server keeps "
+        "failing, it saves its work so far and exits with 1.",
         formatter_class=argparse.ArgumentDefaultsHelpFormatter,
     )
     add = parser.add_argument

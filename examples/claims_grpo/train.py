@@ -1,4 +1,8 @@
-"""DPPO or GRPO against a live HTTP environment: `python train.py --help`. Manual: docs/training-example.md."""
+"""DPPO or GRPO against a live HTTP environment: `python train.py --help`. Manual: docs/training-example.md.
+
+A KL penalty towards the taught model keeps each decision being tried, which could otherwise die out before it is
+rewarded. Only `q_proj` and `k_proj` of the top layers train, since all their weights learn slowly or lose a decision.
+"""
 
 import json
 import resource

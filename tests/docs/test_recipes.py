@@ -10,16 +10,6 @@ from tests.docs.pages import ROOT, code_blocks
 SETUP, *RECIPES = code_blocks(ROOT / "docs" / "recipes.md")
 
 
-def drpo(x):
-    penalty = x.advantages.abs()[:, None] * x.sampler_logprobs.exp() * (x.ratio - 1) ** 2 / (2 * 0.5)
-    return penalty - x.ratio * x.advantages[:, None]
-
-
-def truncated(x):
-    assert (x.ratio[x.mask] > 2).any()
-    return -x.ratio.detach().clamp(max=2) * x.advantages[:, None] * x.own
-
-
 def top_k_dppo(x):
     kept = torch.zeros_like(x.sampler).scatter(-1, torch.cat([x.top_ids, x.token_ids[..., None]], -1), 1)
     change = (x.policy.exp() - x.sampler.exp()) * kept
@@ -53,10 +43,6 @@ def sampled_distillation(x):
     return (x.own.detach() - x.teacher_logprobs - 0.1 * x.advantages[:, None]) * x.ratio
 
 
-def top_k_distillation(x):
-    return -(x.teacher_top_logprobs.softmax(-1) * x.policy.gather(-1, x.teacher_top_ids)).sum(-1)
-
-
 def with_critic(x):
     last = [row.nonzero().max() for row in x.mask]
     torch.testing.assert_close(x.returns[range(8), last], x.rewards)
@@ -67,8 +53,8 @@ def with_critic(x):
     return 0.01 * (x.policy.exp() * x.policy).sum(-1) - x.whitened * x.own
 
 
-FORMULAS = [drpo, truncated, top_k_dppo, exact_dppo, exact_penalty]
-FORMULAS += [exact_distillation, sampled_distillation, top_k_distillation, with_critic]
+FORMULAS = [top_k_dppo, exact_dppo, exact_penalty]
+FORMULAS += [exact_distillation, sampled_distillation, with_critic]
 
 
 @pytest.mark.parametrize("index", range(len(RECIPES)), ids=[block.headings[-1] for block in RECIPES])
