@@ -1,7 +1,7 @@
 """The client of a reward environment. It returns the server's own score or raises: it never makes one up.
 
-Any server of this protocol will do, such as the public https://github.com/AniketAslaliya/debateFloor. It must know the
-tasks `clean_claim`, `contradictory_claim` and `distribution_shift_claim`, and give the same claim for a task and a seed.
+Any server of this protocol will do, such as the public https://github.com/AniketAslaliya/debateFloor. It must know
+the tasks `clean_claim`, `contradictory_claim` and `distribution_shift_claim`. A task and a seed always give one claim.
 
     GET /health   -> {"status": "healthy"}
     POST /reset   {task_id, seed} -> {session_id, observation}

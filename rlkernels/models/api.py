@@ -11,7 +11,9 @@ from rlkernels.models import dispatch, patches, wrappers
 from rlkernels.models.dispatch import RunOptions
 from rlkernels.models.distributed import pooled
 from rlkernels.models.distributed.pool import Pool
+from rlkernels.models.distributed.sharding.deepspeed import drops_earlier_backwards
 from rlkernels.models.divergence import BatchDivergence
+from rlkernels.models.images import PixelParts
 from rlkernels.models.layouts import Layout, lowest
 from rlkernels.models.loss import BatchLoss, Step, needs_backward
 from rlkernels.models.probe import Probe
@@ -34,6 +36,7 @@ from rlkernels.ops.head.loss import LossOptions
 from rlkernels.results import ScoredLoss, TokenScores
 
 __all__ = [
+    "PixelParts",
     "Pool",
     "Readout",
     "ScoreOptions",
@@ -44,6 +47,7 @@ __all__ = [
     "can_be_divided",
     "depends_on_tokens_alone",
     "divergence_of_batch",
+    "drops_earlier_backwards",
     "measure_head",
     "model_divergence",
     "model_hidden_states",

@@ -111,9 +111,13 @@ class Reader(NamedTuple):
         inputs: dict[str, Any],
         places: np.ndarray,
         work: Callable[[Tensor, Head | None], tuple[Any, ...]],
+        width: int | None = None,
     ) -> tuple[tuple[Any, ...], Any]:
-        """The result of the work on the rows at `places` of the flattened `input_ids`, and the model's output."""
-        inputs, width = {"use_cache": False, "return_dict": True} | inputs, inputs["input_ids"].shape[1]
+        """The result of the work on the rows at `places` of the flattened `input_ids`, and the model's output.
+
+        `width` is for a model that keeps only so many of its positions, as under sequence parallelism.
+        """
+        inputs, width = {"use_cache": False, "return_dict": True} | inputs, width or inputs["input_ids"].shape[1]
         if (transform := self.transform) is None:
             return self._call_for_logits(model, inputs, width, places, work)
 

@@ -4,6 +4,7 @@ A model writes the features of its images over its placeholder tokens, in order.
 own images, as long as it cuts none in two.
 """
 
+import itertools
 import threading
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
@@ -22,6 +23,10 @@ _GRID = "image_grid_thw"
 Image = dict[str, Tensor]  # the model's inputs for a batch of this image alone
 
 
+class PixelParts(tuple[Tensor, ...]):
+    """A host's `pixel_values` as those of its micro-batches, since a joined copy could take gigabytes."""
+
+
 class Placement(NamedTuple):
     start: int  # its positions in the sequence
     end: int
@@ -37,9 +42,14 @@ class Images(NamedTuple):
         """None if the inputs are not laid out in a way that we know."""
         joiner, pixels = joining_module(model), model_inputs.get("pixel_values")
         inputs = {name: model_inputs[name] for name in ("pixel_values", *_PER_IMAGE) if name in model_inputs}
-        if joiner is None or not all(isinstance(each, Tensor) for each in inputs.values()):
+        if (
+            joiner is None
+            or pixels is None
+            or not all(isinstance(each, Tensor | PixelParts) for each in inputs.values())
+        ):
             return None
-        if pixels is None or pixels.requires_grad or (images := _split(inputs)) is None:
+        parts = pixels if isinstance(pixels, PixelParts) else (pixels,)
+        if any(part.requires_grad for part in parts) or (images := _split(parts, inputs)) is None:
             return None
         places = [np.flatnonzero(ids == joiner.config.image_token_id) for ids in token_ids]
         sizes = _token_counts(joiner, inputs, places, len(images))
@@ -97,16 +107,19 @@ def joining_module(model: nn.Module) -> Any:
     return joiner if hasattr(joiner, "get_image_features") and hasattr(joiner.config, "image_token_id") else None
 
 
-def _split(inputs: dict[str, Tensor]) -> list[Image] | None:
+def _split(parts: tuple[Tensor, ...], inputs: dict[str, Tensor]) -> list[Image] | None:
     """With a grid, the patches of all images are laid end to end."""
-    pixels = inputs["pixel_values"]
-    rows = inputs[_GRID].prod(1).tolist() if _GRID in inputs else [1] * len(pixels)
+    rows = inputs[_GRID].prod(1).tolist() if _GRID in inputs else [1] * sum(map(len, parts))
     others = {name: values for name, values in inputs.items() if name != "pixel_values"}
-    if not rows or sum(rows) != len(pixels) or any(len(values) != len(rows) for values in others.values()):
+    if not rows or sum(rows) != sum(map(len, parts)) or any(len(values) != len(rows) for values in others.values()):
         return None
+    pixels: list[Tensor] = []
+    for part in filter(len, parts):
+        ends = itertools.accumulate(rows[len(pixels) :])
+        pixels += part.tensor_split([end for end in ends if end < len(part)])
     return [
         {"pixel_values": each} | {name: values[index : index + 1] for name, values in others.items()}
-        for index, each in enumerate(pixels.split(rows))
+        for index, each in enumerate(pixels)
     ]
 
 

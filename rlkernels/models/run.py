@@ -226,7 +226,8 @@ class Runner:
 def _blank_images(setup: Setup, batch: Sequences, calls: list[Call]) -> dict[int, images.Image]:
     """By the id of its spans, a blank for each call that has no image and must still run the vision tower.
 
-    Sharded ranks gather the tower's weights together, and DDP waits for their gradients in the last backward.
+    Sharded ranks gather the tower's weights together. The last backward, which may be the only one that reduces, must
+    reach them too.
     """
     model, ranks, further = setup.model, setup.ranks, batch.further
     if not (ranks.groups or replicas.is_replicated(model)) or images.joining_module(model) is None:
@@ -235,14 +236,12 @@ def _blank_images(setup: Setup, batch: Sequences, calls: list[Call]) -> dict[int
         further.images.any_in(call.spans) if further.images else bool(further.indivisible and len(call.spans))
         for call in calls
     ]
+    last = next((call for call in calls[::-1] if call.with_graph and not call.depth), None)
     by_rank = ranks.gather((own, further.images and further.images.blank(model)))
     if (blank := next((each for _, each in by_rank if each), None)) is None:
         return {}
-    if ranks.groups:
-        needed = [any(together) for together in zip(*(each for each, _ in by_rank), strict=True)]
-    else:
-        last = next((call for call in calls[::-1] if call.with_graph and not call.depth), None)
-        needed = [call is last for call in calls]
+    on_any_rank = map(any, zip(*(each for each, _ in by_rank), strict=True))
+    needed = [call is last or has for call, has in zip(calls, on_any_rank, strict=True)]
     return {id(call.spans): blank for call, has, needs in zip(calls, own, needed, strict=True) if needs and not has}
 
 

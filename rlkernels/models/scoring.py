@@ -139,11 +139,12 @@ def read_positions(
     *,
     float32_head: bool = False,
     router_loss: bool = False,
+    width: int | None = None,
 ) -> tuple[tuple[Any, ...], Tensor | None]:
     """For a host that lays its batch out itself: the model gets `model_inputs` as they are.
 
     `read` gets the rows at `positions` of the flattened `input_ids`, and runs inside the model's head. Returns its
-    result, and with `router_loss` Mixtral's load-balancing loss over all positions.
+    result, and with `router_loss` Mixtral's load-balancing loss over all positions. `width` is that of `Reader.call`.
     """
     ids, places = model_inputs["input_ids"], positions.cpu().numpy()
     inputs = model_inputs | ({"output_router_logits": True} if router_loss else {})
@@ -153,7 +154,7 @@ def read_positions(
 
     def call(reader: Reader) -> tuple[tuple[Any, ...], Any]:
         with nullcontext() if torch.is_grad_enabled() else replicas.unsynchronised(model):
-            return reader.call(wrappers.to_call(model), inputs, places, work)
+            return reader.call(wrappers.to_call(model), inputs, places, work, width)
 
     result, output = run_outside_a_plan(model, ids.device, float32_head, call)
     if not router_loss:
@@ -176,5 +177,7 @@ def score_outputs(
         return readout.scores(targets.take(token_ids), wanted.mapped(targets.take))
 
     positions = rows * token_ids.shape[1] + columns
-    scores, _ = read_positions(model, model_inputs, positions, read, float32_head=float32_head)
+    scores, _ = read_positions(
+        model, model_inputs, positions, read, float32_head=float32_head, width=token_ids.shape[1]
+    )
     return in_batch([(targets, TokenScores(*scores))], token_ids.shape)

@@ -25,7 +25,7 @@ from rlkernels.integrations.transformers import (
     model_policy_loss,
 )
 from rlkernels.models import dispatch
-from rlkernels.models.api import Pool
+from rlkernels.models.api import Pool, backward_of_batch
 from rlkernels.models.distributed import pool
 from tests.models import vision
 from tests.models.support import (
@@ -313,6 +313,15 @@ def releases_weights_in_a_trunks_backward():
     assert gathered[-1] <= max(gathered[:-1]) < len(list(model.parameters())) / 2
 
 
+def refuses_an_old_zero_2():
+    model = deepspeed_engine(tiny_model(), stage=2)
+    old = mock.patch("importlib.metadata.version", return_value="0.18.7")
+    step(model, SCATTERED)
+    with old, pytest.raises(RuntimeError, match="need DeepSpeed"):
+        step(model, SCATTERED)
+
+
+DEEPSPEED_CASES["zero 2 on an old version"] = refuses_an_old_zero_2
 DEEPSPEED_CASES["zero 3 releases weights in a trunk's backward"] = releases_weights_in_a_trunks_backward
 DEEPSPEED_CASES["zero 3 after errors on one rank"] = lambda: survives_errors(deepspeed_engine, (2, 3), 1e-4)
 
@@ -402,6 +411,25 @@ def with_sharded_tower(model):
     for block in (*model.model.visual.blocks, *model.model.language_model.layers, model):
         fully_shard(block, mesh=init_device_mesh("cpu", (2,)))
     return model
+
+
+@case
+def fsdp1_reduces_a_vision_tower_when_the_last_backward_has_no_image():
+    """The last backward is that of the trunk, which is text."""
+    plain, model = vision.MODELS["qwen3_vl"](), vision.MODELS["qwen3_vl"]()
+    units = {type(model.model.visual.blocks[0]), type(model.model.language_model.layers[0])}
+    model = fsdp1(model, units)
+    own = vision.Pictures("qwen3_vl", [([*PROMPT, *OTHER_PROMPT, 6, image], [8, 9]) for image in "ab"])
+    expected = gradient(plain, -own_logprobs(plain, own.batch, inputs_of=own.of_row).sum())
+
+    def accumulate(loss):
+        with model.no_sync():
+            loss.backward()
+
+    how = {"max_tokens": 1, "backward": accumulate, "last_backward": torch.Tensor.backward}
+    _, work = backward_of_batch(model, *own.batch, own.inputs, lambda _, scores, __: -scores.logprobs.sum(), **how)
+    assert work.calls == 3
+    assert_near(collected_gradient(model, plain), expected, 1e-4)
 
 
 CASES |= {

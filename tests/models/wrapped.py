@@ -28,8 +28,8 @@ def fsdp2(model, head_apart=False, **options):
     return model
 
 
-def fsdp1(model, **options):
-    policy = ModuleWrapPolicy({type(layers_of(model)[0])})
+def fsdp1(model, units=None, **options):
+    policy = ModuleWrapPolicy(units or {type(layers_of(model)[0])})
     options = {"use_orig_params": True, "device_id": torch.device("cpu")} | options
     return FullyShardedDataParallel(model, auto_wrap_policy=policy, **options)
 

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from trl.trainer.utils import pad
 
 from rlkernels.integrations.trl.base import Inputs
+from rlkernels.models.api import PixelParts
 from rlkernels.ops.head.topk_divergence import topk_divergence_with_sampled
 from rlkernels.results import TokenScores
 
@@ -121,6 +122,8 @@ def _joined(batches: Sequence[Inputs], name: str) -> Any:
     parts, widths = [inputs[name] for inputs in batches], [inputs["completion_ids"].shape[1] for inputs in batches]
     if name in IMAGE_COUNTS:
         return [count for counts in parts for count in counts]
+    if name == "pixel_values" and len(parts) > 1:
+        return PixelParts(parts)
     if name in _IMAGES or parts[0].dim() == 1:
         return torch.cat(parts)
     if name in _TOKEN_TYPES:

@@ -23,6 +23,8 @@ from rlkernels.integrations.trl.micro_batch import (
 from rlkernels.models.api import Pool, balancing_loss, can_be_divided, score_batch
 from rlkernels.results import TokenScores
 
+# A plan holds several dense copies of the sampler's candidates, where TRL widens one micro-batch at a time.
+MOST_CANDIDATES = 2**26
 SCORING_METHOD = "_get_per_token_logps_and_entropies"
 SCORING_INPUTS = (*MODEL_INPUTS, *IMAGE_COUNTS, "sampling_mask")
 
@@ -73,7 +75,7 @@ class Request(NamedTuple):
             return options | {"support_ids": self.candidates}
         # TRL's entropy is that of the whole vocabulary, so all of it is scored anyway.
         wanted = [ids for ids in (self.candidates, self.top_ids) if ids is not None]
-        return options | {"extra_ids": torch.cat(wanted, -1) if wanted else None}
+        return options | {"extra_ids": torch.cat(wanted, -1) if len(wanted) > 1 else next(iter(wanted), None)}
 
     def normalised(self, scores: TokenScores, rows: Tensor | slice = slice(None)) -> TokenScores:
         """From what `options` gave for those rows, the log-probs over the candidates."""

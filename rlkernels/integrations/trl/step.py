@@ -39,6 +39,7 @@ class _Holdings(NamedTuple):
 
     kinds: list[dict[str, int]]  # of each, the dimensions of the tensors that we read
     largest: int  # in tokens, with the padding
+    n_candidates: int  # of the sampler, if all were padded to the longest
     is_text: bool
     is_divisible: bool
 
@@ -62,7 +63,14 @@ class WholeStep:
         kinds = [{name: inputs[name].dim() for name in names if name in inputs and name != OLD} for inputs in batches]
         largest = max(inputs["prompt_ids"].numel() + inputs["completion_ids"].numel() for inputs in batches)
         self._names, self._further = list(kinds[0]), list(micro_batch.model_inputs(batches[0]))
-        own = _Holdings(kinds, largest, is_text=not self._further, is_divisible=scoring.can_be_joined(model, batches))
+        most = max((inputs["sampling_mask"].shape[2] for inputs in batches if "sampling_mask" in inputs), default=0)
+        own = _Holdings(
+            kinds,
+            largest,
+            largest * len(batches) * most,
+            is_text=not self._further,
+            is_divisible=scoring.can_be_joined(model, batches),
+        )
         by_rank = gather_object([own])
         self._budget = getattr(trainer.args, "token_budget", None) or max(each.largest for each in by_rank)
         self._group = trainer._peers() if all(each.is_text for each in by_rank) else None
@@ -73,6 +81,8 @@ class WholeStep:
             return "we cannot tell which of their images belong to each rollout"
         if any(kind != by_rank[0].kinds[0] for each in by_rank for kind in each.kinds):
             return "they do not all hold the same kinds of tensors"
+        if max(each.n_candidates for each in by_rank) > scoring.MOST_CANDIDATES:
+            return "the sampler's candidates of a whole step would take gigabytes; a lower top_k makes them fewer"
         if self._needs_preview and not self._repays_preview():
             cause = "top_entropy_quantile" if self._has_quantile else "the routers' loss"
             return f"{cause} would need a forward pass ahead of the update, and they share too little to repay it"
@@ -91,12 +101,13 @@ class WholeStep:
         """Adds the gradient. Returns each micro-batch with its scores and its shares, and its routers' loss."""
         trainer = self._trainer
         whole = joined(self._batches, [*self._further, *(name for name in self._names if name in _SCORED_WITH)])
-        own, start = Request.of(whole), whole["prompt_ids"].shape[1]
+        request, start = Request.of(whole), whole["prompt_ids"].shape[1]
+        del whole
         unscored = [MicroBatch.unscored(inputs) for inputs in self._batches]
         needs_gradient = self._needs_gradient(unscored)
         how = {"max_tokens": self._budget, "score_all": self._score_all}
-        pool = scoring.pool_of(trainer, self._model, own, self._group, needs_gradient=needs_gradient, **how)
-        request, experts = own.dealt(pool), _Experts(trainer, self._sizes)
+        pool = scoring.pool_of(trainer, self._model, request, self._group, needs_gradient=needs_gradient, **how)
+        request, experts = request.dealt(pool), _Experts(trainer, self._sizes)
         rollout_ids = experts.own_ids if pool is None else pool.take(experts.own_ids)
 
         known = unscored

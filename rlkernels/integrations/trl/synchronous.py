@@ -16,7 +16,7 @@ from rlkernels.integrations.trl.micro_batch import OLD, MicroBatch
 from rlkernels.integrations.trl.scoring import SCORING_INPUTS, SCORING_METHOD
 from rlkernels.integrations.trl.step import WholeStep
 from rlkernels.integrations.trl.waiting import WaitingTrainer
-from rlkernels.models.api import can_be_divided
+from rlkernels.models.api import PixelParts, can_be_divided
 
 # A subclass that has one of these may read the old log-probs before the update has given them.
 _BATCH_METHODS = ("_generate_and_score_completions", "_prepare_inputs", "training_step", "prediction_step")
@@ -98,7 +98,9 @@ class SynchronousTrainer(WaitingTrainer):
         if self._has_savings and not (torch.is_grad_enabled() or more or keywords.get("compute_aux_loss")):
             further = micro_batch.model_inputs(keywords)
             size = (batch_size or len(input_ids)) * input_ids.shape[1]
-            own = can_be_divided(model, input_ids, attention_mask, further), not further, size
+            candidates = keywords.get("sampling_mask")
+            is_small = candidates is None or input_ids.numel() * candidates.shape[2] <= scoring.MOST_CANDIDATES
+            own = is_small and can_be_divided(model, input_ids, attention_mask, further), not further, size
             # Any other caller than TRL's loop may be alone on its rank.
             peers = self._peers() if current in (_Pass.ANCHOR, _Pass.REFERENCE) else None
             are_divisible, are_text, sizes = zip(*([own] if peers is None else gather_object([own])), strict=True)
@@ -120,6 +122,8 @@ class SynchronousTrainer(WaitingTrainer):
         if not later:
             return
         whole = micro_batch.joined(later, [name for name in SCORING_INPUTS if later[0].get(name) is not None])
+        if isinstance(whole.get("pixel_values"), PixelParts):  # TRL's method cuts them itself
+            whole["pixel_values"] = torch.cat(whole["pixel_values"])
         size = len(later[0]["completion_ids"])
         with self._starting_with(_Pass.REFERENCE):
             logprobs = scoring.score_by_method(self, self.model, whole, batch_size=size)[0]

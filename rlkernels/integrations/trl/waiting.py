@@ -4,17 +4,19 @@ import logging
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
+from functools import partial
 from typing import Any, ClassVar
 
 import torch
 from accelerate import DistributedType
 from accelerate.utils.memory import clear_device_cache
 from torch import Tensor, nn
+from transformers.distributed.fsdp import is_fsdp_managed_module
 from trl.extras.profiling import profiling_context
 
 from rlkernels.integrations.trl.base import Inputs, TrainerBase, overrides
 from rlkernels.integrations.trl.prefill import shared_prefill
-from rlkernels.models.api import depends_on_tokens_alone
+from rlkernels.models.api import depends_on_tokens_alone, drops_earlier_backwards
 
 _logger = logging.getLogger(__package__)
 
@@ -63,6 +65,10 @@ class WaitingTrainer(TrainerBase):
             return "LOMO changes the weights in each backward"
         if self.args.ddp_static_graph:
             return "ddp_static_graph needs one backward for each forward"
+        # Accelerate tells DeepSpeed which backward is the last, which is enough unless the gradients are offloaded.
+        engine = self.deepspeed if self.args.gradient_accumulation_steps == 1 else None
+        if engine is not None and engine.zero_cpu_offload() and drops_earlier_backwards(engine):
+            return "this version of DeepSpeed can keep only the last of a step's offloaded gradients"
         return None
 
     def _tell(self, reason: str) -> None:
@@ -118,9 +124,11 @@ class WaitingTrainer(TrainerBase):
             or accelerator.distributed_type == DistributedType.DEEPSPEED
             or accelerator.gradient_state.plugin_kwargs.get("sync_each_batch", False)
         )
+        is_sharded_at_load = self.is_distributed_loading_by_transformers and is_fsdp_managed_module(self.model)
+        deferring = self._defer_fsdp_gradient_reduction if is_sharded_at_load else partial(accelerator.no_sync, model)
         accelerator.sync_gradients = False
         try:
-            with nullcontext() if reduces_each else accelerator.no_sync(model):
+            with nullcontext() if reduces_each else deferring():
                 yield
         finally:
             accelerator.sync_gradients = True

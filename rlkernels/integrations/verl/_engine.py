@@ -2,8 +2,8 @@
 
 import os
 from collections import Counter
-from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 import torch
@@ -26,6 +26,7 @@ from rlkernels.models.api import (
     Work,
     can_be_divided,
     depends_on_tokens_alone,
+    measure_head,
     needs_backward,
     reason_against_packing,
     reason_against_sharing,
@@ -208,14 +209,8 @@ class FusedEngine(FSDPEngineWithLMHead):
             return False
         if _patches.rewritten_classes(self.module):
             return True
-        # Under Ulysses, attention would take each rank's trial for a slice of one longer row.
-        group = ulysses.get_ulysses_sequence_parallel_group()
-        ulysses.set_ulysses_sequence_parallel_group(None)
-        try:
-            with self._autocast():
-                reason = reason_against_packing(self.module, _device())
-        finally:
-            ulysses.set_ulysses_sequence_parallel_group(group)
+        with self._autocast(), _without_ulysses():
+            reason = reason_against_packing(self.module, _device())
         if reason is not None:
             setting = "ulysses_sequence_parallel_size" if self.use_ulysses_sp else "pad_to_length"
             model_type = self.model_config.hf_config.model_type
@@ -269,6 +264,9 @@ class FusedEngine(FSDPEngineWithLMHead):
         return outputs
 
     def _run_micro_batches(self, data: Any, loss: _ActorLoss, forward_only: bool, keeps_verls_layout: bool) -> Any:
+        if _patches.rewritten_classes(self.module):  # some of which take no plain sample
+            with self._autocast(), _without_ulysses(), _patches.with_own_forwards(self.module):
+                measure_head(self.module, _device())
         assign_non_tensor(data, **{_KEEPS_VERLS_LAYOUT: keeps_verls_layout})
         return super().forward_backward_batch(data, loss.function, forward_only)
 
@@ -365,6 +363,17 @@ class FusedEngine(FSDPEngineWithLMHead):
 
     def _backward(self, loss: Tensor) -> None:
         (loss if self.scaler is None else self.scaler.scale(loss)).backward()
+
+
+@contextmanager
+def _without_ulysses() -> Iterator[None]:
+    """Around a trial, which attention would take for this rank's slice of one longer row."""
+    group = ulysses.get_ulysses_sequence_parallel_group()
+    ulysses.set_ulysses_sequence_parallel_group(None)
+    try:
+        yield
+    finally:
+        ulysses.set_ulysses_sequence_parallel_group(group)
 
 
 def _refuse_settings(model_config: Any, engine_config: Any) -> None:

@@ -33,7 +33,8 @@ class _Unpooled(NamedTuple):
     def take(self, values: Any) -> Any:
         return values
 
-    give_back = take
+    def give_back(self, values: Any) -> Any:
+        return values
 
 
 class WholeStep:

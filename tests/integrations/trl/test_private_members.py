@@ -16,7 +16,7 @@ OF_BOTH = {
     *("_current_train_step_time", "_generate_single_turn"),
 }
 RELIED_ON = {
-    transformers.Trainer: {"_maybe_log_save_evaluate", "_prepare_inputs"},
+    transformers.Trainer: {"_defer_fsdp_gradient_reduction", "_maybe_log_save_evaluate", "_prepare_inputs"},
     trl.GRPOTrainer: {*OF_BOTH, "_entropy_bonus_enabled", "_entropy_window_stats", "_last_world_entropy"},
     trl.RLOOTrainer: OF_BOTH,
     trl.DistillationTrainer: {

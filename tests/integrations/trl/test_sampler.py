@@ -242,3 +242,15 @@ def test_a_rollout_that_does_not_line_up_is_named(name, rollout, message):
     rollouts[name][2:3] = [] if rollout is ... else [rollout]
     with pytest.raises(ValueError, match=re.escape(message)):
         make_trainer(ours, rollout_func=lambda *_: rollouts).train()
+
+
+def test_candidates_that_are_too_many_for_one_plan_keep_trls_micro_batches(monkeypatch, caplog):
+    def weights():
+        trainer = make_trainer(ours, rollout_func=top_k_rollouts(), top_k=2, beta=0.1, **DPPO)
+        trainer.train()
+        return trainer.model.state_dict()
+
+    planned = weights()
+    monkeypatch.setattr("rlkernels.integrations.trl.scoring.MOST_CANDIDATES", 10)
+    torch.testing.assert_close(weights(), planned)
+    assert "candidates of a whole step would take gigabytes" in caplog.text

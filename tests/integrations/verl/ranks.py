@@ -90,6 +90,11 @@ def run(rank, model, folder):
         assert rank == 1 or metrics["drift/n_loss_tokens"] == fields["response_mask"].sum()
         assert_same_distillation(*sliced, rollouts(), use_policy_gradient=False)
 
+        if pictures.HAS_REWRITES:  # verl slices such a model's row only after its embedding
+            fields, images = pictures.with_images("qwen3_vl", vision.MODELS["qwen3_vl"]())
+            sliced = [actor(folder / "qwen", fused, ulysses_sequence_parallel_size=2) for fused in (False, True)]
+            assert_same_update(*sliced, fields, send=as_legacy_sends, multi_modal_inputs=images)
+
 
 if __name__ == "__main__":
     # A fork spares each rank the imports, which take longer than the checks.

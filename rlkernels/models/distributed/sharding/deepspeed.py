@@ -1,18 +1,21 @@
 """DeepSpeed, which reduces in every backward. Stage 3 also gathers the weights of each module as it runs."""
 
 import functools
+import importlib.metadata
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 from weakref import WeakKeyDictionary
 
 import torch
+from packaging.version import Version
 from torch import Tensor, nn
 
 from rlkernels.models.distributed.sharding.base import Sharding
 from rlkernels.ops.distributed.collectives import Group
 
 COUNTERS = "ds_grads_remaining", "applied_pre_backward_ref_cnt"  # on each module, of the backward hooks to come
+_ADDS_UP_BACKWARDS = Version("0.20.4")  # the oldest that is tested
 _Event = tuple[int, bool]  # a module's index, and whether its forward starts or ends
 # Modules do not run in the order of their definition, so only a complete forward can tell what a failed one owes.
 _last_forward: WeakKeyDictionary[nn.Module, list[_Event]] = WeakKeyDictionary()
@@ -74,7 +77,20 @@ class DeepSpeed(Sharding):
 
     def backward(self, loss: Tensor) -> None:
         """The engine scales what passes through the model's logits, and the gradient of a fused head does not."""
+        if self._engine is not None and drops_earlier_backwards(self._engine):
+            raise RuntimeError(
+                f"ZeRO stages 1 and 2 need DeepSpeed {_ADDS_UP_BACKWARDS} or later, since an older one can keep only "
+                "the last of a step's backwards"
+            )
         (Tensor.backward if self._engine is None else self._engine.backward)(loss)
+
+
+def drops_earlier_backwards(engine: Any) -> bool:
+    """Whether it may, when a step has more backwards than its `gradient_accumulation_steps`."""
+    return (
+        engine.zero_optimization_stage() in (1, 2)
+        and Version(importlib.metadata.version("deepspeed")) < _ADDS_UP_BACKWARDS
+    )
 
 
 @torch.compiler.disable
