@@ -29,7 +29,7 @@ FULL_SIZE = {"length": LENGTH // 2, "vocab_size": LARGE_VOCAB_SIZE}
 SECTION = Section(
     "The head",
     """
-    The head is the model's output layer. This is `linear_policy_loss` with PPO, from hidden states of width 896. "Two
+    This is `linear_policy_loss` with PPO, from hidden states of width 896. "Two
     ops" is `linear_logprobs` and then `policy_loss`. Memory leaves out the returned gradients. A dense batch has
     neither padding nor zero advantages, and a frozen head needs no gradient of its weight.
 

@@ -31,6 +31,7 @@ SECTION = Section(
     Each command makes its tables and its plot from files in the page cache. Python's start is not counted.
     """,
     order=80,
+    is_in_manual=False,
 )
 SCALES = [1, pytest.param(10, marks=pytest.mark.large)]
 N_UPDATES, UPDATE_SHAPE = 20, (250, 2000)

@@ -25,6 +25,7 @@ SECTION = Section(
     These are `rollout_correction`, `gae` and `value_loss`. verl's GAE loops over the positions in Python.
     """,
     order=66,
+    is_in_manual=False,
 )
 near = partial(assert_near, tolerance=1e-4)
 

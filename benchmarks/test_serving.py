@@ -21,6 +21,7 @@ SECTION = Section(
     in memory.
     """,
     order=70,
+    is_in_manual=False,
 )
 
 

@@ -26,6 +26,7 @@ SECTION = Section(
     rival scores the whole vocabulary, and the other gathers the candidates' weights.
     """,
     order=35,
+    is_in_manual=False,
 )
 
 

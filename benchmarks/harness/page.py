@@ -24,8 +24,11 @@ def sections(files: Iterable[str]) -> Sections:
 
 
 def shown_in(folder: Path, results: Results) -> Sections:
-    """The published page has every file's section, and any other page those that were run."""
-    return sections((path.stem for path in ROOT.glob("benchmarks/test_*.py")) if folder == DOCS else results.files)
+    """The published page has the manual's sections, and any other page those that were run."""
+    if folder != DOCS:
+        return sections(results.files)
+    found = sections(path.stem for path in ROOT.glob("benchmarks/test_*.py"))
+    return {file: section for file, section in found.items() if section.is_in_manual}
 
 
 def write(folder: Path) -> Path:

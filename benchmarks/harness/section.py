@@ -17,6 +17,7 @@ class Section(NamedTuple):
     text: str  # what a reader needs for the table; the finer points go in the file's docstring
     order: int  # whole steps come first, at about 10; the head is at 30, and the per-token ops are at about 50
     headlines: Sequence[Headline] = ()
+    is_in_manual: bool = True  # or else only on the page of a run with `--report-dir`
 
 
 Sections = dict[str, Section]  # by the file's stem

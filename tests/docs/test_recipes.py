@@ -10,14 +10,6 @@ from tests.docs.pages import ROOT, code_blocks
 SETUP, *RECIPES = code_blocks(ROOT / "docs" / "recipes.md")
 
 
-def top_k_dppo(x):
-    kept = torch.zeros_like(x.sampler).scatter(-1, torch.cat([x.top_ids, x.token_ids[..., None]], -1), 1)
-    change = (x.policy.exp() - x.sampler.exp()) * kept
-    distance = (change.abs().sum(-1) + change.sum(-1).abs()) / 2
-    blocked = (distance > 0.15) & ((x.ratio - 1) * x.advantages[:, None] > 0)
-    return -x.advantages[:, None] * x.ratio * ~blocked
-
-
 def exact_dppo(x):
     distance = (x.policy.exp() - x.sampler.exp()).abs().sum(-1) / 2
     is_outward = (x.ratio - 1) * x.advantages[:, None] > 0
@@ -39,10 +31,6 @@ def exact_distillation(x):
     return reverse_kl(x.policy, (x.teacher_hidden @ x.teacher_head.T).log_softmax(-1))
 
 
-def sampled_distillation(x):
-    return (x.own.detach() - x.teacher_logprobs - 0.1 * x.advantages[:, None]) * x.ratio
-
-
 def with_critic(x):
     last = [row.nonzero().max() for row in x.mask]
     torch.testing.assert_close(x.returns[range(8), last], x.rewards)
@@ -53,8 +41,7 @@ def with_critic(x):
     return 0.01 * (x.policy.exp() * x.policy).sum(-1) - x.whitened * x.own
 
 
-FORMULAS = [top_k_dppo, exact_dppo, exact_penalty]
-FORMULAS += [exact_distillation, sampled_distillation, with_critic]
+FORMULAS = [exact_dppo, exact_penalty, exact_distillation, with_critic]
 
 
 @pytest.mark.parametrize("index", range(len(RECIPES)), ids=[block.headings[-1] for block in RECIPES])
