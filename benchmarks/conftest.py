@@ -82,7 +82,7 @@ class Bench:
     def skip_emulated(self, label, dtype):
         """For a case whose time goes to matrix products in the dtype of that name."""
         if dtype == "bfloat16" and not (self._config.option.quick or machine.has_bfloat16_products()):
-            self.skip(label, "this machine has no bfloat16 products, so the time would be that of torch's emulation")
+            self.skip(label, "this CPU has no bfloat16 products")
 
     def _save(self, label, result):
         measured = self._config.stash[_RESULTS]

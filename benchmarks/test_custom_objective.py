@@ -40,6 +40,7 @@ SECTION = Section(
     that way, beside our hand-written kernel.
     """,
     order=52,
+    is_in_manual=False,
 )
 
 

@@ -19,6 +19,7 @@ SECTION = Section(
     The mask is `dppo_mask` with the binary total variation.
     """,
     order=60,
+    is_in_manual=False,
 )
 OBJECTIVE = rk.DPPO(delta=0.2)
 

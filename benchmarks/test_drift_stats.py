@@ -22,6 +22,7 @@ SECTION = Section(
     The drift statistics include three exact quantiles. **To find those torch sorts, which is slow on a CPU.**
     """,
     order=62,
+    is_in_manual=False,
 )
 LEVELS = (0.5, 0.9, 0.99)
 LARGEST_TORCH_QUANTILE = 1 << 24

@@ -14,9 +14,7 @@ N_ROWS, WIDTH, VOCAB_SIZE = 8192, 4096, 151_936
 LABELS = {workload: f"Head on a GPU, {workload}" for workload in ("ragged", "dense")}
 SECTION = Section(
     "The head",
-    """
-    A GPU also runs the head of an 8B model.
-    """,
+    "A GPU also runs the head of an 8B model.",
     order=31,
 )
 
@@ -24,7 +22,7 @@ SECTION = Section(
 @pytest.mark.parametrize("workload", LABELS)
 def test_gpu_head(bench, quick, workload):
     if not (ON_GPU or quick):
-        bench.skip(LABELS[workload], "it needs a GPU")
+        bench.skip(LABELS[workload], "they need a GPU")
     bench.skip_emulated(LABELS[workload], "bfloat16")
     shape = (8, 64, 1000) if quick else (N_ROWS // N_SEQUENCES, WIDTH, VOCAB_SIZE)
     inputs = make_inputs("bfloat16", *shape, ragged=workload == "ragged")

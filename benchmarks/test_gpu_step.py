@@ -30,7 +30,7 @@ SECTION = Section("A whole step", "A GPU also runs these at real lengths, on a m
 def test_gpu_step(bench, quick, label):
     transformers = pytest.importorskip("transformers", minversion="5.2")
     if not quick and not (ON_GPU and free_bytes() > NEEDED_BYTES):
-        bench.skip(label, "it needs a GPU of 48 GB")
+        bench.skip(label, "they need a GPU of 48 GB")
     workload, scale = CASES[label]
     with DEVICE:
         config = transformers.Qwen3Config(**SIZES | (TINY if quick else {}))

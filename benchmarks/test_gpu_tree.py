@@ -100,7 +100,7 @@ def check(theirs, expected):
 def test_gpu_tree(bench, quick, workload):
     label, (prompt, completions, window) = f"On a GPU, {workload}", WORKLOADS[workload]
     if not (ON_GPU or quick):
-        bench.skip(label, "it needs a GPU")
+        bench.skip(label, "they need a GPU")
     bench.skip_emulated(label, "bfloat16")
     shrink = 500 if quick else 1
     inputs = make_inputs(prompt // shrink, [length // shrink for length in completions])

@@ -13,7 +13,7 @@ from benchmarks.harness.contest import Case, assert_near, ours, rival
 from benchmarks.harness.section import Section
 from benchmarks.test_step import TINY, inputs_of, taken_gradient
 
-LABEL, ALONE = "Distillation, long prompt", "both models on each sequence alone"
+LABEL, ALONE = "Distillation, long prompt", "each sequence alone"
 WIDER = {"hidden_size": 768, "intermediate_size": 2304, "num_attention_heads": 12}
 SECTION = Section(
     "A whole step",

@@ -26,6 +26,7 @@ SECTION = Section(
     Top-K is `topk_divergence` over 21 log-probs a token.
     """,
     order=61,
+    is_in_manual=False,
 )
 
 

@@ -25,7 +25,6 @@ SECTION = Section(
     """
     These are the forward and backward of `tree_attention`, with 8 heads of 128 and 2 key heads. The plain product is
     torch's matrix product, given as much arithmetic as the visible pairs need, so its ratio is our share of its rate.
-    The cases without a rival show that memory follows the distinct tokens.
     """,
     order=40,
 )

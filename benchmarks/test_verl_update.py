@@ -154,7 +154,7 @@ def check(theirs, expected):
 @pytest.mark.parametrize("label", CASES)
 def test_actor_update(bench, quick, label, request, tmp_path):
     if machine.ON_GPU:
-        bench.skip(label, "it runs verl's worker on the tests' CPU platform")
+        bench.skip(label, "they run verl's worker on the tests' CPU platform")
     if quick and label != list(CASES)[-1]:
         pytest.skip("a quick run needs only one case")
     request.getfixturevalue("ranks")

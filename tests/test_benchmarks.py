@@ -110,7 +110,7 @@ def test_a_floor_that_is_beaten_gives_no_ratio():
 
 
 def test_the_page_is_built_from_several_runs(tmp_path):
-    skipped = Result(note="it needs a GPU")
+    skipped = Result(note="they need a GPU")
     results.save(tmp_path, Results(False, {"toy": {"loss": loss_result(0.004), "head": skipped}}))
     results.save(tmp_path, Results(False, {"toy": {"loss": loss_result(0.012)}}))
     assert results.can_join(tmp_path, Results()) and not results.can_join(tmp_path, Results(quick=True))
@@ -123,7 +123,7 @@ def test_the_page_is_built_from_several_runs(tmp_path):
         "| compiled | 6.00× ±3%, 9 MB |",
         "| verl | verl is not installed |",
         "| our time over one pass | 2.00× ±1% |",
-        "1 case was not run, because it needs a GPU.",
+        "Some cases were not run, because they need a GPU.",
     ):
         assert expected in text
 

@@ -73,8 +73,8 @@ def _machines(shown: Sections, results: Results) -> str:
 
 
 def _not_measured(cases: dict[str, Result]) -> list[str]:
-    reasons = Counter(case.note for case in cases.values() if not case.figures)
-    return [f"{n} {'case was' if n == 1 else 'cases were'} not run, because {why}." for why, n in reasons.items()]
+    reasons = dict.fromkeys(case.note for case in cases.values() if not case.figures)
+    return [f"Some cases were not run, because {', or because '.join(reasons)}."] if reasons else []
 
 
 def _table(cases: dict[str, Result]) -> str:
