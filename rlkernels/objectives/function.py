@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn
 
 import torch
 from torch import Tensor
+from torch.autograd.function import FunctionCtx, FunctionMeta
 from torch.overrides import TorchFunctionMode
 
 from rlkernels.objectives import operators
@@ -16,7 +17,6 @@ from rlkernels.objectives.operators import Arithmetic, Operators, Refusal, Value
 from rlkernels.objectives.program import MAX_INPUTS
 
 _NOT_THE_USERS = (__file__, operators.__file__, os.path.dirname(torch.__file__) + os.sep)
-_APPLY = torch.autograd.Function.apply.__code__
 
 
 class Term(NamedTuple):
@@ -109,7 +109,10 @@ def _is_random(name: str) -> bool:
 
 def refuse_autograd_functions(frame: FrameType, event: str, argument: object) -> None:
     """For `sys.setprofile`. Torch has no hook on `Function.apply`, which would lose the backward."""
-    if frame.f_code is _APPLY:
+    is_applied = event == "c_call" and isinstance(getattr(argument, "__self__", None), FunctionMeta)
+    # Since torch 2.14 `apply` is all C, so a call from C, as by `functools.partial`, shows only in the `ctx` it makes.
+    has_ctx = event == "call" and any(issubclass(type(each), FunctionCtx) for each in frame.f_locals.values())
+    if is_applied or has_ctx:
         raise Refusal(
             "a torch.autograd.Function is not supported; for a value of f(x) with the gradient of g(x), write "
             "f(x).detach() + (g(x) - g(x).detach())"

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 import inspect
 import math
 import pickle
@@ -259,3 +260,9 @@ print([rk.policy_loss(*batch, objective=o, backend=b).loss.item() for o in objec
 def test_whether_it_needs_an_advantage(function, expected):
     objective = rk.custom_objective(function)()
     assert objective._needs_advantage() == expected == (not run(objective)[1][ADVANTAGES == 0].any())
+
+
+def test_an_autograd_function_is_refused_when_c_calls_it():
+    objective = rk.custom_objective(lambda token: functools.partial(Reversed.apply, token.ratio)())
+    with pytest.raises(TypeError, match=r"a torch\.autograd\.Function is not supported"):
+        rk.policy_loss(*torch.zeros(3, 4), objective=objective())
