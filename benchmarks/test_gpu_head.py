@@ -14,7 +14,7 @@ N_ROWS, WIDTH, VOCAB_SIZE = 8192, 4096, 151_936
 LABELS = {workload: f"Head on a GPU, {workload}" for workload in ("ragged", "dense")}
 SECTION = Section(
     "The head",
-    "A GPU also runs the head of an 8B model.",
+    "The cases for a GPU have the head of an 8B model.",
     order=31,
 )
 

@@ -23,7 +23,7 @@ CASES = {
     "On a GPU, an agent with a context of 4,096": (workloads.agent, 4),
     "On a GPU, maths of up to 8,192": (workloads.maths, 4),
 }
-SECTION = Section("A whole step", "A GPU also runs these at real lengths, on a model of 8B parameters.", order=7)
+SECTION = Section("A whole step", "The cases for a GPU have real lengths and a model of 8B parameters.", order=7)
 
 
 @pytest.mark.parametrize("label", CASES)

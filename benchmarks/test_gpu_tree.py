@@ -28,7 +28,7 @@ WORKLOADS = {
 SECTION = Section(
     "Tree attention",
     """
-    A GPU also runs a layer of an 8B model, beside varlen FlashAttention on the unshared sequences and `flex_attention`.
+    The cases for a GPU set a layer of an 8B model beside unshared varlen FlashAttention and `flex_attention`.
     """,
     order=41,
 )

@@ -36,6 +36,7 @@ from rlkernels.ops.head.loss import LossOptions
 from rlkernels.results import ScoredLoss, TokenScores
 
 __all__ = [
+    "COST_OF_TWO_PASSES",
     "PixelParts",
     "Pool",
     "Readout",
@@ -61,6 +62,9 @@ __all__ = [
     "score_batch",
     "score_outputs",
 ]
+
+# A forward and its backward take as long as three forwards, and a forward ahead of them makes it four.
+COST_OF_TWO_PASSES = 4 / 3
 
 
 def model_logprobs(

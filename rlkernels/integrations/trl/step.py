@@ -15,7 +15,7 @@ from rlkernels.integrations.trl import micro_batch, scoring
 from rlkernels.integrations.trl.base import Inputs
 from rlkernels.integrations.trl.micro_batch import OLD, MicroBatch, after_prompt, joined
 from rlkernels.integrations.trl.scoring import Request
-from rlkernels.models.api import backward_of_batch, balancing_loss, reason_against_sharing
+from rlkernels.models.api import COST_OF_TWO_PASSES, backward_of_batch, balancing_loss, reason_against_sharing
 from rlkernels.ops.tree.prefix_tree import prefix_tree
 from rlkernels.results import TokenScores
 
@@ -30,8 +30,6 @@ _READ_BY_LOSSES = (
     "top_ids",
     "top_logprobs",
 )
-# A forward and its backward take as long as three forwards, and a forward ahead of them makes it four.
-_COST_WITH_PREVIEW = 4 / 3
 
 
 class _Holdings(NamedTuple):
@@ -94,7 +92,7 @@ class WholeStep:
 
         with self._trainer.accelerator.autocast():
             can_share = reason_against_sharing(self._model, self._trainer.accelerator.device) is None
-        saved = sum(map(n_distinct, self._batches)) - _COST_WITH_PREVIEW * n_distinct(joined(self._batches, ()))
+        saved = sum(map(n_distinct, self._batches)) - COST_OF_TWO_PASSES * n_distinct(joined(self._batches, ()))
         return sum(gather_object([saved if can_share else -torch.inf])) > 0
 
     def run(self, backward: Backward, last_backward: Backward) -> list[tuple[MicroBatch, Tensor | None]]:

@@ -9,31 +9,28 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor
-from verl.trainer.distillation import distillation_ppo_loss
-from verl.trainer.distillation import losses as distillation_losses
 from verl.utils import ulysses
 from verl.utils.device import get_device_id, get_device_name
 from verl.utils.tensordict_utils import assign_non_tensor, get_non_tensor_data
 from verl.workers.engine.fsdp import FSDPEngineWithLMHead
-from verl.workers.utils.losses import ppo_loss
 from verl.workers.utils.padding import no_padding_2_padding
 
+from rlkernels.backends.vocab_interface import IGNORED_ID
 from rlkernels.integrations.verl import _batches, _patches
+from rlkernels.integrations.verl._actor_loss import ActorLoss, top_k_divergence
 from rlkernels.integrations.verl._batches import Scores, Sequences, padded
-from rlkernels.integrations.verl._losses import counterpart
 from rlkernels.integrations.verl._step import WholeStep
 from rlkernels.models.api import (
     Work,
     can_be_divided,
     depends_on_tokens_alone,
     measure_head,
-    needs_backward,
     reason_against_packing,
     reason_against_sharing,
     score_batch,
     score_outputs,
 )
-from rlkernels.objectives import DPPO, PPO, KLPenalty, Objective
+from rlkernels.objectives import DPPO, PPO, Objective
 from rlkernels.ops.tokens.drift_accumulator import DriftAccumulator
 from rlkernels.recording.recorder import RunRecorder
 
@@ -41,41 +38,6 @@ LossFunction = Callable[..., tuple[Tensor, dict[str, Any]]]
 
 EPOCH = "rlkernels_epoch"
 _KEEPS_VERLS_LAYOUT = "rlkernels_keeps_verls_layout"
-_NOT_SCORED = -100
-
-
-class _ActorLoss:
-    """What we know of a worker's loss function. Of one that is not verl's, we know nothing."""
-
-    def __init__(self, function: Any) -> None:
-        is_verls = getattr(function, "func", None) in (ppo_loss, distillation_ppo_loss)
-        settings = function.keywords if is_verls else {}
-        self.function = function
-        config: Any = settings.get("config")
-        self._config = config
-        self._policy_loss = None if config is None else counterpart(config.policy_loss.loss_mode)
-        self.objective = None if self._policy_loss is None else self._policy_loss.objective(config)
-        self.is_anchored_on_sampler = self._policy_loss is not None and self._policy_loss.anchored_on_sampler
-        self.distillation = getattr(settings.get("distillation_config"), "distillation_loss", None)
-
-    @property
-    def is_sum_over_rollouts(self) -> bool:
-        """If so, its gradient does not depend on how a mini-batch is cut."""
-        if self.distillation is not None:
-            function = distillation_losses.get_distillation_loss_fn(self.distillation.loss_mode)
-            if function.__module__ != distillation_losses.__name__:
-                return False
-        return self._policy_loss is not None and self._policy_loss.is_sum_over_rollouts(self._config)
-
-    def needs_gradient(self, data: Any) -> Tensor | None:
-        if self.objective is None or self.distillation is not None:
-            return None
-        config, advantages, mask = self._config, padded(data["advantages"]), padded(data["response_mask"])
-        kl_penalty = KLPenalty(abs(config.kl_loss_coef)) if config.use_kl_loss else None  # verl computes the term
-        needed = needs_backward(
-            self.objective, advantages, mask, kl_penalty=kl_penalty, entropy_coef=config.entropy_coeff
-        )
-        return None if needed is None else needed.to(_device())
 
 
 class FusedEngine(FSDPEngineWithLMHead):
@@ -104,7 +66,7 @@ class FusedEngine(FSDPEngineWithLMHead):
             return super()._build_module()
 
     def forward_backward_batch(self, data: Any, loss_function: LossFunction | None, forward_only: bool = False) -> Any:
-        loss, data = _ActorLoss(loss_function), data.copy()
+        loss, data = ActorLoss(loss_function), data.copy()
         if get_non_tensor_data(data, "calculate_sum_pi_squared", False):
             raise ValueError("rlkernels' engine does not cover actor.calculate_sum_pi_squared, which reads the logits")
         if _batches.distils_top_k(data) and loss.distillation is None:
@@ -132,7 +94,7 @@ class FusedEngine(FSDPEngineWithLMHead):
             self._recorder.finish_update(update, **self._recorded)
         return grad_norm
 
-    def _run(self, data: Any, loss: _ActorLoss, forward_only: bool) -> Any:
+    def _run(self, data: Any, loss: ActorLoss, forward_only: bool) -> Any:
         """As one plan if it can be, or else by verl's loop over `forward_step`. All ranks choose the same."""
         own = [_batches.has_further_inputs(data), int(_batches.lengths(data).max())]
         has_further_inputs, longest = self._over_ranks(own, dist.ReduceOp.MAX)
@@ -226,8 +188,8 @@ class FusedEngine(FSDPEngineWithLMHead):
         group = self.get_data_parallel_group()
         return WholeStep(self.module, data, inputs, needs_gradient, group, _device(), self._count)
 
-    def _run_in_one_pass(self, data: Any, inputs: dict[str, Any], loss: _ActorLoss, forward_only: bool) -> Any:
-        needs_gradient = None if forward_only else loss.needs_gradient(data)
+    def _run_in_one_pass(self, data: Any, inputs: dict[str, Any], loss: ActorLoss, forward_only: bool) -> Any:
+        needs_gradient = None if forward_only else loss.needs_gradient(data, _device())
         kept = None if self._score_all else needs_gradient
         if kept is not None:
             if get_non_tensor_data(data, "calculate_entropy", False):
@@ -246,7 +208,7 @@ class FusedEngine(FSDPEngineWithLMHead):
 
         return step.evaluate(scores, report, at_once=kept is not None)
 
-    def _run_in_two_passes(self, step: WholeStep, loss: _ActorLoss) -> Any:
+    def _run_in_two_passes(self, step: WholeStep, loss: ActorLoss) -> Any:
         """The first gives the loss verl's own micro-batches, and the second takes its gradient through the model."""
 
         def differentiate(micro_batch: Any, output: Scores) -> dict[str, Any]:
@@ -263,7 +225,7 @@ class FusedEngine(FSDPEngineWithLMHead):
             step.backward_from({name: values.grad for name, values in scores.items()}, self._accumulating)
         return outputs
 
-    def _run_micro_batches(self, data: Any, loss: _ActorLoss, forward_only: bool, keeps_verls_layout: bool) -> Any:
+    def _run_micro_batches(self, data: Any, loss: ActorLoss, forward_only: bool, keeps_verls_layout: bool) -> Any:
         if _patches.rewritten_classes(self.module):  # some of which take no plain sample
             with self._autocast(), _without_ulysses(), _patches.with_own_forwards(self.module):
                 measure_head(self.module, _device())
@@ -273,16 +235,16 @@ class FusedEngine(FSDPEngineWithLMHead):
     def forward_step(
         self, micro_batch: Any, loss_function: LossFunction | None, forward_only: bool
     ) -> tuple[Tensor, dict[str, Any]]:
-        loss, micro_batch = _ActorLoss(loss_function), micro_batch.to(_device())
+        loss, micro_batch = ActorLoss(loss_function), micro_batch.to(_device())
         sequences = Sequences.of(micro_batch, _device())
         with self._autocast():
             if get_non_tensor_data(micro_batch, _KEEPS_VERLS_LAYOUT, True):
                 output = self._score_in_verls_layout(micro_batch, sequences)
             else:
-                needs_gradient = None if forward_only else loss.needs_gradient(micro_batch)
+                needs_gradient = None if forward_only else loss.needs_gradient(micro_batch, _device())
                 output = self._score_in_our_layout(micro_batch, sequences, needs_gradient)
         if sequences.teacher_ids is not None:
-            output |= _top_k_divergence(output.pop("extra_logprobs"), micro_batch, loss.distillation)
+            output |= top_k_divergence(output.pop("extra_logprobs"), micro_batch, loss.distillation)
         return self._loss(micro_batch, output, loss, forward_only)
 
     def _score_in_our_layout(self, data: Any, sequences: Sequences, needs_gradient: Tensor | None) -> Scores:
@@ -304,7 +266,7 @@ class FusedEngine(FSDPEngineWithLMHead):
             """What each of the model's positions predicts."""
             if not is_row:
                 return ids.roll(-1, 1)
-            padding = ids.new_full((layout["pad_size"], *ids.shape[2:]), _NOT_SCORED)
+            padding = ids.new_full((layout["pad_size"], *ids.shape[2:]), IGNORED_ID)
             row = torch.cat([ids.roll(-1, 1)[real], padding])[None]
             return ulysses.slice_input_tensor(row, dim=1, padding=False) if self.use_ulysses_sp else row
 
@@ -313,7 +275,7 @@ class FusedEngine(FSDPEngineWithLMHead):
 
         if is_row and isinstance(temperature, Tensor):
             temperature = layout["temperature_rmpad"].clamp(min=_batches.LEAST_TEMPERATURE)[None]
-        targets = as_targets(input_ids.where(scored, _NOT_SCORED))
+        targets = as_targets(input_ids.where(scored, IGNORED_ID))
         extra_ids = None if teacher_ids is None else as_targets(teacher_ids)
         scores = score_outputs(
             self.module, inputs, targets, temperature=temperature, entropy=entropy, extra_ids=extra_ids
@@ -323,7 +285,7 @@ class FusedEngine(FSDPEngineWithLMHead):
         return {name: _batches.nested(of_real_tokens(each), real) for name, each in _batches.by_name(scores).items()}
 
     def _loss(
-        self, micro_batch: Any, output: Scores, loss: _ActorLoss, forward_only: bool
+        self, micro_batch: Any, output: Scores, loss: ActorLoss, forward_only: bool
     ) -> tuple[Tensor, dict[str, Any]]:
         """The loss of one of verl's micro-batches, and what verl reports of it."""
         value, metrics = torch.ones(()), dict[str, Any]()
@@ -389,17 +351,6 @@ def _refuse_settings(model_config: Any, engine_config: Any) -> None:
 
 def _updates_a_policy(data: Any, forward_only: bool) -> bool:
     return not forward_only and all(key in data for key in ("prompts", "old_log_probs", "advantages", "response_mask"))
-
-
-def _top_k_divergence(of_teacher_ids: Any, data: Any, settings: Any) -> Scores:
-    """What verl's distillation takes from the logits, except for its two figures on the student's own top K."""
-    student, teacher = of_teacher_ids.values(), data["teacher_logprobs"].values().float()
-    terms = {"student_mass": student.exp(), "teacher_mass": teacher.exp()}
-    if (least := settings.log_prob_min_clamp) is not None:
-        student, teacher = student.clamp(min=least), teacher.clamp(min=least)
-    terms["distillation_losses"] = teacher.exp() * (teacher - student)
-    offsets = of_teacher_ids.offsets()
-    return {name: torch.nested.nested_tensor_from_jagged(each.sum(1), offsets) for name, each in terms.items()}
 
 
 def _device() -> torch.device:

@@ -11,15 +11,12 @@ from verl.workers.engine.utils import postprocess_batch_func, prepare_micro_batc
 
 from rlkernels.integrations.verl import _batches
 from rlkernels.integrations.verl._batches import Scores, Sequences
-from rlkernels.models.api import Pool, Work, backward_of_batch, score_batch
+from rlkernels.models.api import COST_OF_TWO_PASSES, Pool, Work, backward_of_batch, score_batch
 from rlkernels.ops.tree.prefix_tree import prefix_tree
 from rlkernels.results import TokenScores
 
 Backward = Callable[[Tensor], object]
 Accumulating = Callable[[], AbstractContextManager[Any]]  # around each backward but the last
-
-# A forward and its backward take as long as three forwards, and a forward ahead of them makes it four.
-_COST_OF_TWO_PASSES = 4 / 3
 
 
 class _Unpooled(NamedTuple):
@@ -117,7 +114,7 @@ class WholeStep:
         own, pool = self._own, self._pool
         apart = sum(len(prefix_tree(own.input_ids[rows], own.real[rows]).token_ids) for rows in self._rows)
         together = len(prefix_tree(pool.input_ids, pool.attention_mask).token_ids)
-        saved = torch.tensor(apart - _COST_OF_TWO_PASSES * together, device=self._device)
+        saved = torch.tensor(apart - COST_OF_TWO_PASSES * together, device=self._device)
         dist.all_reduce(saved, group=self._group)
         return bool(saved > 0)
 
